@@ -1,0 +1,41 @@
+"""One module for each engine. A worker imports only its own, in that engine's Python."""
+
+from abc import ABC, abstractmethod
+
+from benchmarks.cpu.memory import process_group_peak_bytes
+from benchmarks.cpu.settings import Settings
+from benchmarks.measurement import Measurement
+from benchmarks.workloads import Workload
+
+ENGINES = {
+    "callboard": "benchmarks.cpu.engines.callboard:Callboard",
+    "transformers": "benchmarks.cpu.engines.transformers:Transformers",
+    "llama.cpp": "benchmarks.cpu.engines.llama_cpp:LlamaCpp",
+    "vllm": "benchmarks.cpu.engines.vllm:Vllm",
+}
+
+WARM_UP_SEED = -1
+
+
+class Engine(ABC):
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def version(self) -> str: ...
+
+    @abstractmethod
+    def run(self, workload: Workload, prompts: list[list[int]]) -> Measurement: ...
+
+    def supports(self, workload: Workload) -> bool:
+        return True
+
+    def warm_up(self, workload: Workload) -> None:
+        short = workload.shortened()
+        self.run(short, short.prompts(self.settings.vocabulary_size, WARM_UP_SEED))
+
+    def peak_bytes(self) -> int:
+        return process_group_peak_bytes()
+
+    def close(self) -> None:  # noqa: B027 - most engines need no more than their process's exit
+        pass

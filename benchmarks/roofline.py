@@ -1,0 +1,98 @@
+"""The rate that a machine's bandwidth and arithmetic allow a dense transformer in bf16."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks.workloads import Workload
+
+BYTES_PER_VALUE = 2
+
+
+@dataclass(frozen=True)
+class Machine:
+    read_bytes_per_second: float
+    flops: float
+
+    def seconds(self, *, values_read: int, multiply_adds: int) -> float:
+        """Reading and computing can overlap, so the slower of the two sets the time."""
+        return max(
+            values_read * BYTES_PER_VALUE / self.read_bytes_per_second,
+            2 * multiply_adds / self.flops,
+        )
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    vocabulary_size: int
+    layer_weights: int
+    """Values in the matrices of all layers."""
+    head_weights: int
+    tied_embeddings: bool
+    cached_per_token: int
+    """Key and value entries of one token, over all layers."""
+    multiply_adds_per_pair: int
+    """The cost of one token attending to one other, over all layers."""
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "ModelShape":
+        """Read the `config.json` of a Llama-like model: grouped attention and a gated MLP."""
+        hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+        heads = config["num_attention_heads"]
+        head_size = config.get("head_dim") or hidden // heads
+        query_width = heads * head_size
+        key_width = (config.get("num_key_value_heads") or heads) * head_size
+        layer_width = 2 * query_width + 2 * key_width + 3 * config["intermediate_size"]
+        return cls(
+            vocabulary_size=config["vocab_size"],
+            layer_weights=layers * hidden * layer_width,
+            head_weights=hidden * config["vocab_size"],
+            tied_embeddings=config.get("tie_word_embeddings", False),
+            cached_per_token=layers * 2 * key_width,
+            multiply_adds_per_pair=layers * 2 * query_width,
+        )
+
+    @property
+    def weight_bytes(self) -> int:
+        tables = 1 if self.tied_embeddings else 2
+        return (self.layer_weights + tables * self.head_weights) * BYTES_PER_VALUE
+
+
+def tokens_per_second_limit(workload: Workload, model: ModelShape, machine: Machine) -> float:
+    """The rate of an engine that does only matrix products and attention, each at full speed.
+
+    It takes all prompts in one pass and then one pass a token, and it computes and reads
+    whatever sequences have in common once.
+    """
+
+    def one_pass(*, rows: int, logit_rows: int, cached_tokens: int, pairs: int) -> float:
+        products = machine.seconds(
+            values_read=model.layer_weights + model.head_weights,
+            multiply_adds=rows * model.layer_weights + logit_rows * model.head_weights,
+        )
+        attention = machine.seconds(
+            values_read=cached_tokens * model.cached_per_token,
+            multiply_adds=pairs * model.multiply_adds_per_pair,
+        )
+        return products + attention
+
+    distinct_prompt_tokens = workload.shared_tokens + workload.requests * workload.own_tokens
+    shared_pairs = _causal_pairs(workload.shared_tokens)
+    own_pairs = _causal_pairs(workload.prompt_tokens) - shared_pairs
+    seconds = one_pass(
+        rows=distinct_prompt_tokens,
+        logit_rows=workload.requests,
+        cached_tokens=distinct_prompt_tokens,
+        pairs=shared_pairs + workload.requests * own_pairs,
+    )
+    for produced in range(1, workload.output_tokens):
+        seconds += one_pass(
+            rows=workload.sequences,
+            logit_rows=workload.sequences,
+            cached_tokens=distinct_prompt_tokens + workload.sequences * produced,
+            pairs=workload.sequences * (workload.prompt_tokens + produced),
+        )
+    return workload.counted_tokens / seconds
+
+
+def _causal_pairs(tokens: int) -> int:
+    return tokens * (tokens + 1) // 2

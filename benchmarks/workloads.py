@@ -1,0 +1,74 @@
+"""What is timed, as plain data. Peers import this from their own Python: standard library only."""
+
+import random
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Requests that all arrive at once and run to their length, whatever they produce."""
+
+    name: str
+    requests: int
+    own_tokens: int
+    """Prompt tokens that no other request has."""
+    output_tokens: int
+    shared_tokens: int = 0
+    """Prompt tokens that every request starts with."""
+    choices: int = 1
+    temperature: float = 0.0
+    top_p: float = 1.0
+    counts_prompt: bool = False
+    """Whether the rate is of prompt tokens and not of output tokens."""
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.shared_tokens + self.own_tokens
+
+    @property
+    def sequences(self) -> int:
+        return self.requests * self.choices
+
+    @property
+    def counted_tokens(self) -> int:
+        if self.counts_prompt:
+            return self.requests * self.prompt_tokens
+        return self.sequences * self.output_tokens
+
+    def shortened(self) -> "Workload":
+        """The same batch width and sampling on few tokens, to warm an engine up."""
+        return replace(
+            self,
+            own_tokens=min(self.own_tokens, max(8, 256 // self.requests)),
+            shared_tokens=min(self.shared_tokens, 128),
+            output_tokens=min(self.output_tokens, 4),
+        )
+
+    def prompts(self, vocabulary_size: int, seed: int) -> list[list[int]]:
+        """Random token ids, the same for every engine and new for each workload and seed."""
+        draws = random.Random(f"{self.name}/{seed}")
+        # Special tokens live at one end of a vocabulary or the other.
+        margin = vocabulary_size // 20
+        ordinary = range(margin, vocabulary_size - margin)
+        shared = draws.choices(ordinary, k=self.shared_tokens)
+        return [shared + draws.choices(ordinary, k=self.own_tokens) for _ in range(self.requests)]
+
+
+CPU_WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("solo", requests=1, own_tokens=128, output_tokens=128),
+        Workload("batch", requests=32, own_tokens=128, output_tokens=128),
+        Workload(
+            "sampled", requests=32, own_tokens=128, output_tokens=128, temperature=0.8, top_p=0.95
+        ),
+        Workload("prefill", requests=1, own_tokens=2048, output_tokens=1, counts_prompt=True),
+        Workload("prefix", requests=32, shared_tokens=1024, own_tokens=32, output_tokens=64),
+        Workload(
+            "choices", requests=1, own_tokens=512, output_tokens=128, choices=8, temperature=0.8
+        ),
+    )
+}
+
+STARTUP = Workload("startup", requests=1, own_tokens=16, output_tokens=1)
+"""The first request of a new process, timed from before that process exists."""
