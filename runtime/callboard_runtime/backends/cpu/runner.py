@@ -1,0 +1,87 @@
+"""The CPU back end as the engine sees it."""
+
+import os
+from collections import deque
+
+import torch
+
+from callboard_runtime.backends.cpu.crew import Crew
+from callboard_runtime.backends.cpu.memory import Array
+from callboard_runtime.backends.cpu.tape import LOGITS_SLICE, Tape
+from callboard_runtime.backends.cpu.ticks import TickBuffers
+from callboard_runtime.backends.cpu.weights import PanelPacker, Panels, Precision
+from callboard_runtime.backends.footprint import host_footprint
+from callboard_runtime.engine.runner import Footprint, RunnerSettings
+from callboard_runtime.errors import ModelError
+from callboard_runtime.models.config import DecoderConfig
+from callboard_runtime.models.decoder import Decoder, Tensors, load_decoder
+from callboard_runtime.scheduling.plan import Plan, Sampled
+from callboard_runtime.scheduling.steering import Steering
+
+
+class CpuNetwork:
+    def __init__(self, config: DecoderConfig, tensors: Tensors, dtype: torch.dtype) -> None:
+        packer = PanelPacker(dtype)
+        self._decoder = load_decoder(config, tensors, packer)
+        self._precision = Precision.of(dtype)
+        self._footprint = host_footprint(config, dtype.itemsize, packer.arena.bytes_used)
+
+    def footprint(self) -> Footprint:
+        return self._footprint
+
+    def open_runner(self, settings: RunnerSettings) -> "CpuRunner":
+        return CpuRunner(self._decoder, self._precision, settings)
+
+
+class CpuRunner:
+    def __init__(
+        self, decoder: Decoder[Panels, Array], precision: Precision, settings: RunnerSettings
+    ) -> None:
+        limits = settings.limits
+        max_rows, pages = limits.max_batch_tokens, limits.pages + limits.host_pages
+        try:
+            self._tape = Tape(decoder, precision, max_rows, pages)
+        except (OSError, OverflowError) as error:
+            raise ModelError(
+                f"cannot reserve memory for {pages} pages (kv_cache_bytes) and for "
+                f"{max_rows} rows (max_batch_tokens): {error}"
+            ) from error
+        self._vocab_size = decoder.config.vocab_size
+        self._newest, self._other = TickBuffers(max_rows), TickBuffers(max_rows)
+        self._in_flight: deque[TickBuffers] = deque()
+        steps_per_tick = len(self._tape.forward) + 2 * (max_rows // LOGITS_SLICE + 1)
+        threads = settings.threads or _default_threads()
+        self._crew = Crew(threads, precision, 2 * steps_per_tick + 1, self._tape.scratch_floats)
+
+    def launch(self, plan: Plan) -> None:
+        self._newest, self._other = self._other, self._newest
+        self._newest.write_rows(plan, previous=self._other)
+        self._crew.publish(self._tape.forward, self._newest.address, 0, plan.outputs)
+        self._in_flight.append(self._newest)
+
+    def logits(self, output: int) -> torch.Tensor:
+        head = self._tape.head_and_sampler[:1]
+        self._crew.finish(self._crew.publish(head, self._newest.address, output, 1))
+        return torch.from_numpy(self._tape.logits[0, : self._vocab_size].copy())
+
+    def sample(self, steering: dict[int, Steering]) -> None:
+        tick = self._newest
+        tick.write_steering(steering)
+        for first in range(0, tick.outputs, LOGITS_SLICE):
+            count = min(LOGITS_SLICE, tick.outputs - first)
+            tick.mark = self._crew.publish(self._tape.head_and_sampler, tick.address, first, count)
+
+    def collect(self) -> Sampled:
+        tick = self._in_flight.popleft()
+        self._crew.finish(tick.mark)
+        return tick.read_results()
+
+    def close(self) -> None:
+        self._crew.close()
+        del self._tape
+
+
+def _default_threads() -> int:
+    """torch has counted the physical cores, and has heeded OMP_NUM_THREADS."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(torch.get_num_threads(), allowed or 1)

@@ -1,0 +1,1 @@
+"""Runs plans on a back end, and steers each sequence by what it has drawn so far."""
