@@ -92,7 +92,9 @@ class ReferenceRunner:
     def collect(self) -> Sampled:
         tick = self._ticks.popleft()
         rows = (
-            row for part in self._forward(tick).split(_LOGITS_SLICE) for row in self._head(part)
+            row
+            for part in torch.split(self._forward(tick), _LOGITS_SLICE)
+            for row in self._head(part)
         )
         sampled = sample_outputs(tick.plan, rows, tick.steering)
         self._previous_tokens = sampled.tokens
@@ -141,7 +143,7 @@ class ReferenceOps:
         return (functional.silu(gate) * up).to(x.dtype)
 
     def attend(self, qkv: Tensor, attention: Attention[Tensor]) -> Tensor:
-        heads = qkv.float().unflatten(1, (-1, attention.head_dim))
+        heads = qkv.float().view(len(qkv), -1, attention.head_dim)
         parts = zip(self.segments, self._by_segment(heads), strict=True)
         mixed = [self._attend_segment(segment, part, attention) for segment, part in parts]
         return torch.cat(mixed).flatten(1).to(qkv.dtype)

@@ -38,7 +38,7 @@ def find_folder(source: str | os.PathLike[str], revision: str | None, local_only
     from huggingface_hub import snapshot_download
     from tqdm import tqdm
 
-    class TerminalOnly(tqdm):  # type: ignore[type-arg]
+    class TerminalOnly(tqdm):  # type: ignore[misc]
         monitor_interval = 0  # Its monitor is a thread that never ends.
 
         def __init__(self, *args: Any, name: str | None = None, **settings: Any) -> None:

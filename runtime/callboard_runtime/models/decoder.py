@@ -12,6 +12,8 @@ from callboard_runtime.models.ops import Attention, Linear, Matrix, Ops, Packer,
 class Tensors(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
+    def stored_dtype(self) -> torch.dtype: ...
+
     def read(self, name: str, *shape: int) -> torch.Tensor:
         """The tensor, or a `ModelError` if it is missing or has another shape."""
 

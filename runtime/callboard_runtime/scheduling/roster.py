@@ -37,10 +37,12 @@ class Roster:
         self._queued: set[Job] = set()
         self._resting: set[Job] = set()
         """Jobs that have device pages and no slot."""
+        self._short_of_pages = False
 
     @property
-    def has_slot(self) -> bool:
-        return len(self.running) < self._max_running
+    def open_slots(self) -> int:
+        """How many more jobs could start now."""
+        return 0 if self._short_of_pages else self._max_running - len(self.running)
 
     def add(self, job: Job) -> None:
         job.serial = next(self._serials)
@@ -77,7 +79,8 @@ class Roster:
 
         Jobs that wait only for a tick or two go into `passed_over`, for `requeue`.
         """
-        while self._queue and self.has_slot and len(passed_over) < self._max_running:
+        self._short_of_pages = False
+        while self._queue and self.open_slots and len(passed_over) < self._max_running:
             job = heapq.heappop(self._queue)[2]
             self._queued.remove(job)
             if job.state is not State.WAITING:
@@ -89,6 +92,7 @@ class Roster:
             if job.in_flight or not self._find_start(job):
                 continue
             if not self._reserve(job, lengths):
+                self._short_of_pages = True
                 return None
             passed_over.pop()
             self._start(job)

@@ -41,6 +41,10 @@ def mask_bytes(vocab_size: int) -> int:
     return -(-vocab_size // 32) * 4
 
 
+def allows(mask: bytes | bytearray | None, token: int) -> bool:
+    return mask is None or bool(mask[token >> 3] >> (token & 7) & 1)
+
+
 class Guide(Protocol):
     """Steers one sequence by what it has drawn so far. Only the engine calls it."""
 

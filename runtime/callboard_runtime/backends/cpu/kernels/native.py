@@ -107,7 +107,7 @@ def _element_of(like: Any) -> Any:
 
 @primitive(lambda address, like: PointerType(_element_of(like)))
 def pointer(builder: Any, address: Value, like: Value) -> Any:
-    """An address or a pointer, as a pointer to a dtype, to a value's type or to another's target."""
+    """Cast an address or a pointer. `like` is a dtype, an example value or another pointer."""
     kind = address.context.get_value_type(PointerType(_element_of(like.kind)))
     if isinstance(address.kind, PointerType):
         return builder.bitcast(address.ir, kind)

@@ -147,7 +147,7 @@ def _define_entry_points(source_digest: str) -> tuple[Any, Any]:
     def work(
         board_address: int, thread: int, until: int, stored: Element, operand: Element
     ) -> None:
-        """Help with steps until step `until` is reached, or none has come for about a millisecond."""
+        """Help until step `until` is reached, or no step has come for about a millisecond."""
         source_digest  # noqa: B018
         board = pointer(board_address, BOARD)[0]
         counters, claims = pointer(board.counters, np.int64), pointer(board.claims, np.int64)

@@ -153,7 +153,7 @@ def multiply_panel(
     ahead: Value,
     ahead_stride: Value,
 ) -> None:
-    """Multiply rows with a panel of weights, and prefetch `ahead_stride` bytes for each line read."""
+    """Multiply rows with a panel, and prefetch `ahead_stride` more bytes for each line read."""
     start, stride = builder.ptrtoint(panel.ir, I64), ahead_stride.integer(builder)
 
     def line(step: Any, j: int) -> Any:

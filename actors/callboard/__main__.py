@@ -1,0 +1,3 @@
+from callboard.cli import app
+
+app(prog_name="callboard")

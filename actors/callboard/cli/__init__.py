@@ -1,0 +1,14 @@
+"""The `callboard` command."""
+
+import typer
+
+from callboard.cli import talk
+
+app = typer.Typer(
+    help="Run language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(talk.generate)
+app.command()(talk.chat)

@@ -1,0 +1,33 @@
+"""What the commands share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from callboard.errors import CallboardError
+
+ModelOption = Annotated[
+    str, typer.Option("--model", "-m", help="A model's name on the Hugging Face hub, or a folder.")
+]
+DeviceOption = Annotated[
+    str | None, typer.Option(help="A torch device.", show_default="a GPU if there is one")
+]
+DtypeOption = Annotated[
+    str | None, typer.Option(help="bfloat16, float16 or float32.", show_default="the checkpoint's")
+]
+
+
+def complain(error: object) -> None:
+    typer.echo(f"error: {error}", err=True)
+
+
+@contextmanager
+def errors_as_exit() -> Iterator[None]:
+    """Turn an error that callboard raises on purpose into one line and status 1."""
+    try:
+        yield
+    except CallboardError as error:
+        complain(error)
+        raise typer.Exit(1) from None

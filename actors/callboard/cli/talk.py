@@ -1,0 +1,141 @@
+"""`callboard generate` and `callboard chat`.
+
+The terminal has the main thread, where `input` and Ctrl-C work as usual, and the runtime has a
+thread behind a portal.
+"""
+
+import contextlib
+import queue
+import re
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+
+import callboard
+from callboard.cli.common import DeviceOption, DtypeOption, ModelOption, complain, errors_as_exit
+
+Temperature = Annotated[float | None, typer.Option(help="0 is greedy.", show_default="the model's")]
+MaxTokens = Annotated[
+    int | None, typer.Option(help="The most in an answer.", show_default="no limit")
+]
+Seed = Annotated[int | None, typer.Option(help="Makes a run repeatable.", show_default="random")]
+System = Annotated[str | None, typer.Option(help="A system message.")]
+
+_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def generate(
+    prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from stdin.")],
+    model: ModelOption,
+    temperature: Temperature = None,
+    max_tokens: MaxTokens = None,
+    seed: Seed = None,
+    system: System = None,
+    device: DeviceOption = None,
+    dtype: DtypeOption = None,
+) -> None:
+    """Answer one prompt, through the model's chat template if it has one."""
+    if prompt == "-":
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    with errors_as_exit():
+        if not prompt:
+            raise callboard.InvalidRequest("the prompt is empty")
+        with _open(model, device, dtype) as (portal, runtime):
+            opening = [] if system is None else [{"role": "system", "content": system}]
+            as_chat = runtime.model.info.has_chat_template or opening
+            request = runtime.stream(
+                [*opening, {"role": "user", "content": prompt}] if as_chat else prompt,
+                temperature=temperature,
+                max_tokens=max_tokens,
+                seed=seed,
+            )
+            _print_answer(portal, request)
+
+
+def chat(
+    model: ModelOption,
+    temperature: Temperature = None,
+    max_tokens: MaxTokens = None,
+    seed: Seed = None,
+    system: System = None,
+    device: DeviceOption = None,
+    dtype: DtypeOption = None,
+) -> None:
+    """Talk with a model. Ctrl-C stops an answer, /reset starts over, and Ctrl-D leaves."""
+    with errors_as_exit(), _open(model, device, dtype) as (portal, runtime):
+        if not runtime.model.info.has_chat_template:
+            raise callboard.ModelError(f"{model} has no chat template; use `callboard generate`")
+        session = portal.call(lambda: runtime.session(system=system, seed=seed))
+        for line in _read_lines():
+            try:
+                if line == "/reset":
+                    portal.call(session.reset)
+                else:
+                    turn = session.stream(line, temperature=temperature, max_tokens=max_tokens)
+                    _print_answer(portal, turn)
+            except KeyboardInterrupt:
+                typer.echo("[stopped, and left out of the conversation]", err=True)
+            except (callboard.InvalidRequest, callboard.Aborted) as error:
+                complain(error)
+
+
+@contextlib.contextmanager
+def _open(
+    model: str, device: str | None, dtype: str | None
+) -> Iterator[tuple[BlockingPortal, callboard.Runtime]]:
+    loaded = callboard.load_model(model, device=device, dtype=dtype)
+    with (
+        start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(callboard.open_runtime(loaded)) as runtime,
+    ):
+        yield portal, runtime
+
+
+def _read_lines() -> Iterator[str]:
+    if interactive := sys.stdin.isatty():
+        import readline  # noqa: F401  It gives `input` editing and history.
+
+        typer.echo("Ctrl-C stops an answer, /reset starts over, and Ctrl-D leaves.", err=True)
+    while True:
+        try:
+            if line := input("> " if interactive else "").strip():
+                yield line
+        except KeyboardInterrupt:
+            typer.echo(err=True)
+        except EOFError:
+            return
+
+
+def _print_answer(portal: BlockingPortal, request: callboard.Request) -> None:
+    """Stream the answer to stdout and any reasoning to stderr. Ctrl-C cancels it, and is raised."""
+    deltas: queue.SimpleQueue[callboard.Delta | None] = queue.SimpleQueue()
+
+    async def read() -> None:
+        async with request:
+            async for event in request:
+                if isinstance(event, callboard.Delta):
+                    deltas.put(event)
+
+    reader = portal.start_task_soon(read)
+    reader.add_done_callback(lambda _: deltas.put(None))
+    begun = False
+    try:
+        while delta := deltas.get():
+            begun = True
+            _write(delta.reasoning, err=True)
+            _write(delta.text, err=False)
+        reader.result()
+    finally:
+        reader.cancel()
+        if begun:
+            print(flush=True)
+
+
+def _write(text: str, err: bool) -> None:
+    stream = sys.stderr if err else sys.stdout
+    # A model's text must not drive the terminal.
+    stream.write(_TERMINAL_CONTROLS.sub("", text) if stream.isatty() else text)
+    stream.flush()

@@ -1,0 +1,99 @@
+"""Turns what a caller gives as a prompt into token ids."""
+
+from collections.abc import Mapping, Sequence
+from operator import index
+from typing import Any, TypeAlias
+
+import attrs
+
+from callboard.errors import InvalidRequest
+from callboard_runtime.parts import ModelParts
+from callboard_runtime.text.messages import normalize_messages, normalize_tools
+from callboard_runtime.text.reasoning import Phase
+
+Message: TypeAlias = Mapping[str, Any]
+Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
+
+_CHAT_OPTIONS = ("tools", "thinking", "reasoning_budget")
+
+
+@attrs.frozen
+class Encoded:
+    token_ids: list[int]
+    is_chat: bool = False
+    phase: Phase = Phase.ANSWER
+
+
+def is_token_ids(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple | range) and not (
+        prompt and isinstance(prompt[0], Mapping)
+    )
+
+
+def encode_prompt(
+    parts: ModelParts, prompt: Any, options: Mapping[str, Any], max_length: int | None
+) -> Encoded:
+    """Text that is sure to exceed `max_length` tokens is refused without being tokenized."""
+    if isinstance(prompt, Encoded):
+        return prompt
+    if hasattr(prompt, "tolist"):
+        prompt = prompt.tolist()
+    if isinstance(prompt, list | tuple) and not is_token_ids(prompt):
+        encoded = _encode_chat(parts, prompt, options, max_length)
+    elif used := [name for name in _CHAT_OPTIONS if options.get(name) not in (None, [])]:
+        raise InvalidRequest(f"{used[0]} needs chat messages as the prompt")
+    elif isinstance(prompt, str):
+        _refuse_hopeless(parts, prompt, max_length)
+        tokenizer = parts.require_tokenizer("a text prompt")
+        encoded = Encoded(tokenizer.encode(prompt, add_special_tokens=True))
+    elif is_token_ids(prompt):
+        encoded = Encoded(prompt)
+    else:
+        kind = type(prompt).__name__
+        raise InvalidRequest(f"a prompt is text, token ids or chat messages, not {kind}")
+    kept = encoded.token_ids[-options.get("truncate_prompt_tokens", 0) :]
+    return attrs.evolve(encoded, token_ids=check_token_ids("prompt", kept, parts.info.vocab_size))
+
+
+def check_token_ids(field: str, values: Any, vocab_size: int) -> list[int]:
+    try:
+        ids = list(map(index, values))
+    except TypeError:
+        raise InvalidRequest(f"{field}: token ids must be integers") from None
+    if ids and not (min(ids) >= 0 and max(ids) < vocab_size):
+        stray = next(id_ for id_ in ids if not 0 <= id_ < vocab_size)
+        shown = stray if abs(stray) < 2**64 else "of that size"
+        raise InvalidRequest(f"{field}: token id {shown} is outside the vocabulary of {vocab_size}")
+    return ids
+
+
+def _encode_chat(
+    parts: ModelParts, messages: Sequence[Any], options: Mapping[str, Any], max_length: int | None
+) -> Encoded:
+    chat, name = parts.chat, parts.info.name
+    if chat is None:
+        raise InvalidRequest(f"{name} has no chat template, so its prompts are text or token ids")
+    tools, thinking = normalize_tools(options.get("tools", ())), options.get("thinking")
+    if tools and chat.call_format is None:
+        raise InvalidRequest(
+            f"tools: the chat template of {name} takes no tools in the Hermes or Llama 3 format"
+        )
+    if "reasoning_budget" in options and not chat.reasons:
+        raise InvalidRequest(
+            f"reasoning_budget: the chat template of {name} has no reasoning block"
+        )
+    if thinking not in (None, chat.reasons) and not chat.can_switch_thinking:
+        raise InvalidRequest(f"thinking: the chat template of {name} has no such switch")
+    rendered = chat.render(normalize_messages(messages), tools, thinking)
+    _refuse_hopeless(parts, rendered.text.replace(rendered.defuser, ""), max_length)
+    return Encoded(chat.encode(rendered), is_chat=True, phase=rendered.phase)
+
+
+def _refuse_hopeless(parts: ModelParts, text: str, max_length: int | None) -> None:
+    if max_length is None or parts.tokenizer is None or len(text) <= 8 * max_length:
+        return
+    if len(text) > max_length * parts.tokenizer.longest_token:
+        raise InvalidRequest(
+            f"the prompt is too long: {len(text)} characters cannot fit "
+            f"the context of {max_length} tokens"
+        )

@@ -1,0 +1,81 @@
+"""Runs an engine on the event loop itself, so that a test's clock governs it."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import TypeVar
+
+import anyio
+import anyio.lowlevel
+
+from callboard.driver import Deliver
+from callboard.mailbox import Bell
+from callboard_runtime.engine.engine import Engine
+from callboard_runtime.scheduling.plan import Plan
+
+T = TypeVar("T")
+
+
+class Pacing:
+    def __init__(self, tick_seconds: float, manual: bool) -> None:
+        self._tick_seconds = tick_seconds
+        self._manual = manual
+        self._go = Bell()
+
+    async def wait_for_tick(self) -> None:
+        if self._manual:
+            await self._go.wait()
+        await anyio.sleep(self._tick_seconds)
+
+    async def step(self, ticks: int) -> None:
+        if not self._manual:
+            raise RuntimeError("step() is for a ScriptedModel with manual=True")
+        await anyio.wait_all_tasks_blocked()
+        for _ in range(ticks):
+            self._go.ring()
+            await anyio.wait_all_tasks_blocked()
+            if self._tick_seconds:
+                await anyio.sleep(self._tick_seconds)
+                await anyio.wait_all_tasks_blocked()
+
+
+class LoopDriver:
+    def __init__(self, open_engine: Callable[[], Engine], pacing: Pacing) -> None:
+        self._open_engine = open_engine
+        self._pacing = pacing
+        self._engine: Engine | None = None
+        self._deliver: Deliver = lambda result: None
+        self._plans: deque[Plan] = deque()
+        self._submitted = Bell()
+
+    async def start(self, deliver: Deliver) -> None:
+        await self.close()
+        await anyio.lowlevel.checkpoint()
+        self._engine, self._deliver = self._open_engine(), deliver
+
+    async def run(self) -> None:
+        while True:
+            while not self._plans:
+                await self._submitted.wait()
+            await self._pacing.wait_for_tick()
+            if self._engine and self._plans:
+                try:
+                    self._engine.launch(self._plans.popleft())
+                    self._deliver(self._engine.collect())
+                except Exception as error:
+                    await self.close()
+                    self._deliver(error)
+
+    def submit(self, plan: Plan | None) -> None:
+        if plan and self._engine:
+            self._plans.append(plan)
+            self._submitted.ring()
+
+    async def offload(self, function: Callable[[], T]) -> T:
+        await anyio.lowlevel.checkpoint()
+        return function()
+
+    async def close(self) -> None:
+        self._plans.clear()
+        engine, self._engine = self._engine, None
+        if engine:
+            engine.close()
