@@ -1,0 +1,93 @@
+"""Kernels that work on each row alone. A program takes a tile of ROWS by COLUMNS."""
+
+import triton.language as tl
+
+from callboard_runtime.backends.cuda.kernels.jit import kernel
+from callboard_runtime.backends.cuda.kernels.records import RESULT_WORDS
+
+
+@kernel
+def embed(
+    table: tl.tensor,
+    tokens: tl.tensor,
+    previous_results: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column, inside = _tile(rows, WIDTH, ROWS, COLUMNS)
+    token = tl.load(tokens + row, row < rows, other=0)
+    drawn = tl.load(previous_results + (-1 - token) * RESULT_WORDS, token < 0, other=0)
+    token = tl.where(token < 0, drawn, token).to(tl.int64)
+    embedding = tl.load(table + token * WIDTH + column, inside)
+    tl.store(out + row * WIDTH + column, embedding.to(tl.float32), inside)
+
+
+@kernel
+def gather(
+    x: tl.tensor,
+    sources: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column, inside = _tile(rows, WIDTH, ROWS, COLUMNS)
+    source = tl.load(sources + row, row < rows, other=0).to(tl.int64)
+    tl.store(out + row * WIDTH + column, tl.load(x + source * WIDTH + column, inside), inside)
+
+
+@kernel
+def add_norm(
+    residual: tl.tensor,
+    delta: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    EPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """The tile must span whole rows. `delta` may be None."""
+    row, column, inside = _tile(rows, WIDTH, ROWS, COLUMNS)
+    at = row * WIDTH + column
+    gain = tl.load(weight + column, column < WIDTH).to(tl.float32)
+    x = tl.load(residual + at, inside, other=0.0)
+    if delta is not None:
+        x += tl.load(delta + at, inside, other=0.0).to(tl.float32)
+        tl.store(residual + at, x, inside)
+    scale = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPS)
+    tl.store(out + at, (x * scale[:, None] * gain).to(out.dtype.element_ty), inside)
+
+
+@kernel
+def activate(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column, inside = _tile(rows, WIDTH, ROWS, COLUMNS)
+    at = gate_up + row * (2 * WIDTH) + column
+    gate, up = tl.load(at, inside).to(tl.float32), tl.load(at + WIDTH, inside).to(tl.float32)
+    tl.store(out + row * WIDTH + column, gated(gate, up).to(out.dtype.element_ty), inside)
+
+
+@kernel
+def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    return gate / (1 + tl.exp(-gate)) * up
+
+
+@kernel
+def _tile(
+    rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    return row.to(tl.int64), column, (row < rows) & (column < WIDTH)

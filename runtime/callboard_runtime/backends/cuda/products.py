@@ -1,0 +1,65 @@
+"""Chooses who computes a matrix product, and in what tiles."""
+
+from functools import partial
+
+import attrs
+import torch
+from torch import Tensor
+
+from callboard_runtime.backends.cuda.kernels.products import multiply
+from callboard_runtime.backends.cuda.sizes import tiles
+from callboard_runtime.backends.cuda.tape import Launch, launch
+from callboard_runtime.models.ops import Linear
+
+FEW_ROWS = 16
+SOME_ROWS = 128
+
+
+@attrs.frozen
+class _Tile:
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+# With few rows, the aim is many programs that each have many weights on their way from memory.
+# Every tile fits the 99 KiB of shared memory that the smallest supported GPUs give a program.
+_FEW = _Tile(rows=16, columns=32, depth=128, warps=4, stages=4)
+_SOME = _Tile(rows=64, columns=32, depth=64, warps=4, stages=6)
+_MANY = _Tile(rows=128, columns=128, depth=64, warps=8, stages=3)
+_MANY_GATED = attrs.evolve(_MANY, columns=64)
+
+
+def suits_cublas(rows: int, matrix: Linear, gated: bool) -> bool:
+    """Our kernel takes the products in which it saves a launch that would matter."""
+    return matrix.bias is None and not (gated and rows <= FEW_ROWS)
+
+
+def cublas_product(x: Tensor, matrix: Linear, out: Tensor) -> partial[Tensor]:
+    return partial(torch.mm, x, matrix.weight.T, out=out)
+
+
+def triton_product(
+    x: Tensor, matrix: Linear, out: Tensor, *, gated: bool = False, deterministic: bool
+) -> Launch:
+    """If `deterministic`, only tiles that use the same instructions at the same depth."""
+    (rows, inputs), outputs = x.shape, out.shape[1]
+    if rows > SOME_ROWS:
+        tile = _MANY_GATED if gated else _MANY
+    else:
+        tile = _SOME if deterministic or rows > FEW_ROWS else _FEW
+    return launch(
+        multiply,
+        (tiles(rows, tile.rows) * tiles(outputs, tile.columns),),
+        *(x, matrix.weight, matrix.bias, out, rows),
+        INPUTS=inputs,
+        OUTPUTS=outputs,
+        GATED=gated,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        DEPTH=tile.depth,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )

@@ -1,0 +1,89 @@
+"""Compiles every kernel that a runner would, for a GPU that need not be there.
+
+    python tests/cuda/compile_kernels.py 90 [MODEL ...]
+
+It prints a line of JSON for each. It is a program because TRITON_INTERPRET must be off.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from benchmarks.gpu.models import CONFIGS
+from callboard_runtime.backends.cuda.lane import InterpreterLane
+from callboard_runtime.backends.cuda.memory import ShapesOnly
+from callboard_runtime.backends.cuda.program import Program
+from callboard_runtime.backends.reference import TorchPacker
+from callboard_runtime.engine.runner import RunnerSettings
+from callboard_runtime.models.config import parse_config
+from callboard_runtime.models.decoder import load_decoder
+from callboard_runtime.scheduling.scheduler import Limits
+
+NOWHERE = torch.device("meta")
+ODD = {
+    "model_type": "qwen2",
+    "vocab_size": 5001,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+}
+
+
+class AbsentGpu:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def launches(model):
+    """`odd` has biases and no round size, in float16. The others are in bfloat16."""
+    is_odd = model == "odd"
+    config = parse_config((ODD if is_odd else CONFIGS[model]) | {"num_hidden_layers": 2})
+    packer = TorchPacker(NOWHERE, torch.float16 if is_odd else torch.bfloat16)
+    decoder, lane = load_decoder(config, ShapesOnly(), packer), InterpreterLane()
+    lane.device, lane.processors = NOWHERE, 132
+    for deterministic in [False] if is_odd else [False, True]:
+        settings = RunnerSettings(Limits(1000, 0, 256, 16 if is_odd else 2048), None, deterministic)
+        yield from Program(lane, decoder, settings, lambda: None).every_kernel()
+
+
+def describe(launch, compiled):
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    ptx = compiled.asm["ptx"]
+    matrix_units = re.search(r"wgmma|mma\.sync", ptx)
+    return {
+        "kernel": compiled.name,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "stack_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "shared_bytes": compiled.metadata.shared,
+        "matrix_units": matrix_units and matrix_units[0],
+        "prefetches": "cp.async" in ptx,
+        "constants": launch.constants,
+    }
+
+
+def main(capability, *models):
+    triton.runtime.driver.set_active(AbsentGpu(int(capability)))
+    seen = set()
+    for model in models or [*CONFIGS, "odd"]:
+        for launch in launches(model):
+            compiled = launch.compile()
+            if compiled.hash not in seen:
+                seen.add(compiled.hash)
+                print(json.dumps({"model": model} | describe(launch, compiled)), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
