@@ -92,7 +92,7 @@ async def gather(*awaitables):
 async def until(condition):
     with anyio.fail_after(60):
         while not condition():  # noqa: ASYNC110
-            await anyio.sleep(0)
+            await anyio.sleep(0.0005)
 
 
 async def assert_clean(runtime):
