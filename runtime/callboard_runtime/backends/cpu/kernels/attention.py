@@ -8,20 +8,17 @@ import math
 
 import numpy as np
 
-from callboard_runtime.backends.cpu.kernels.keys import head_address, queries_at
+from callboard_runtime.backends.cpu.kernels.keys import head_address, queries_at, split_unit
 from callboard_runtime.backends.cpu.kernels.native import (
-    CACHE_LINE,
     Element,
     Pointer,
     Record,
     inlined,
     kernel,
     pointer,
-    prefetch,
     size_of,
 )
 from callboard_runtime.backends.cpu.kernels.tiles import (
-    LINES,
     PANEL,
     TILE_ROWS,
     multiply_keys,
@@ -45,12 +42,19 @@ from callboard_runtime.scheduling.plan import PAGE_SIZE
 
 SPAN = 256
 _SPAN_PAGES = SPAN // PAGE_SIZE
-_TABLE_FLOATS = 2 * (_SPAN_PAGES + 2 * LINES)
 _LOWEST = -1e30
+
+# A thread's scratch memory, in floats. After it come each query's state, and then each one's sums.
+_PAGES = 0
+_PAGES_AHEAD = _PAGES + 2 * _SPAN_PAGES
+_SCORES = _PAGES_AHEAD + 2 * _SPAN_PAGES
+_WEIGHTS = _SCORES + TILE_ROWS * SPAN
+_STATES = _WEIGHTS + TILE_ROWS * SPAN
+_STATE = 2 * LANES  # the running peak in every lane, then the running mass of each lane
 
 
 def scratch_floats(group: int, value_width: int) -> int:
-    return _TABLE_FLOATS + 2 * TILE_ROWS * SPAN + PAGE_SIZE * group * (value_width + 2 * LANES)
+    return _STATES + PAGE_SIZE * group * (_STATE + value_width)
 
 
 @inlined
@@ -65,114 +69,130 @@ def _visible(op: Record, block: Record, index: int, of_sinks: bool) -> tuple[int
     return max(0, end - reach), end
 
 
+@inlined
+def _visible_to_any(op: Record, block: Record, of_sinks: bool) -> tuple[int, int]:
+    return _visible(op, block, 0, of_sinks)[0], _visible(op, block, block.count - 1, of_sinks)[1]
+
+
+@kernel
+def _list_pages(
+    pages: Pointer, op: Record, tick: Record, unit: int, of_sinks: bool, position: int
+) -> None:
+    """Find the pages of the first span from `position` on. A visible one stands in for any other."""
+    head, found = split_unit(tick, unit)
+    block = found[0]
+    first, end = _visible_to_any(op, block, of_sinks)
+    start = max(position, first) // SPAN * _SPAN_PAGES
+    for i in range(_SPAN_PAGES):
+        number = min(max(start + i, first // PAGE_SIZE), (end - 1) // PAGE_SIZE)
+        pages[i] = head_address(op, tick, block, head, number)
+
+
 @kernel
 def attend(
-    op: Record,
-    tick: Record,
-    block: Record,
-    head: int,
-    scratch: Pointer,
-    stored: Element,
-    operand: Element,
+    op: Record, tick: Record, unit: int, scratch: Pointer, stored: Element, operand: Element
 ) -> None:
     """Attend with all of a block's queries that share one KV head."""
+    head, found = split_unit(tick, unit)
+    block = found[0]
     group, width = op.heads // op.kv_heads, op.value_width
     count = block.count * group
-    pages = pointer(scratch, np.int64)
-    scores = scratch + _TABLE_FLOATS
-    weights = pointer(scores + TILE_ROWS * SPAN, operand)
-    states = scores + 2 * TILE_ROWS * SPAN  # for each query, its lane-wise peak and mass
-    sums = states + count * 2 * LANES
+    pages, ahead = pointer(scratch + _PAGES, np.int64), pointer(scratch + _PAGES_AHEAD, np.int64)
+    states, sums = scratch + _STATES, scratch + (_STATES + count * _STATE)
     for query in range(count):
-        store(states + query * 2 * LANES, splat(_LOWEST))
-        store(states + (query * 2 + 1) * LANES, splat(0.0))
+        store(states + query * _STATE, splat(_LOWEST))
+        store(states + (query * _STATE + LANES), splat(0.0))
     for i in range(0, count * width, LANES):
         store(sums + i, splat(0.0))
-    scale = LOG2_E / math.sqrt(op.head_dim)
-    per_step = 4 // size_of(stored)
-    key_bytes = op.head_dim * PAGE_SIZE * size_of(stored)
 
     for part in range(0 if block.position >= block.budget else 1, 2):
         of_sinks = part == 0
         start = op.sink_queries if of_sinks else op.queries
         queries = queries_at(op, tick, start, head, block.row, operand)
-        first, end = (
-            _visible(op, block, 0, of_sinks)[0],
-            _visible(op, block, block.count - 1, of_sinks)[1],
-        )
-        if first >= end:
-            continue
-        for span in range(first // SPAN * SPAN, end, SPAN):
-            # Pages are scored four at a time. A visible one stands in for any that is missing.
-            for i in range(_SPAN_PAGES + LINES):
-                number = min(max(span // PAGE_SIZE + i, first // PAGE_SIZE), (end - 1) // PAGE_SIZE)
-                pages[i] = head_address(op, tick, block, head, number)
-            for tile in range(0, count, TILE_ROWS):
-                rows = min(TILE_ROWS, count - tile)
-                low = max(0, _visible(op, block, tile // group, of_sinks)[0] - span)
-                high = min(
-                    SPAN, _visible(op, block, (tile + rows - 1) // group, of_sinks)[1] - span
+        first, end = _visible_to_any(op, block, of_sinks)
+        for span in range(first // SPAN * SPAN, end if first < end else 0, SPAN):
+            _list_pages(pages, op, tick, unit, of_sinks, span)
+            # Pages are scattered, so the processor cannot guess which come next.
+            if span + SPAN < end:
+                _list_pages(ahead, op, tick, unit, of_sinks, span + SPAN)
+            else:
+                _list_pages(
+                    ahead, op, tick, (unit + 1) % (tick.block_count * op.kv_heads), False, 0
                 )
-                if low >= high:
-                    continue
-                for key in range(low // PANEL * PANEL, high, PANEL):
-                    four = pages + key // PAGE_SIZE
-                    if tile == 0:
-                        _prefetch_pages(four, key_bytes, op.head_stride)
-                    multiply_keys(
-                        rows,
-                        queries + tile * op.query_stride,
-                        op.query_stride,
-                        four,
-                        op.head_dim // per_step,
-                        scores + key,
-                        SPAN,
-                        stored,
-                    )
-                for row in range(rows):
-                    seen_from, seen_to = _visible(op, block, (tile + row) // group, of_sinks)
-                    _hide(scores + row * SPAN, low, high, seen_from - span, seen_to - span)
-                _weigh(
-                    rows,
-                    scores,
-                    weights,
-                    low,
-                    high,
-                    scale,
-                    states + tile * 2 * LANES,
-                    sums + tile * width,
-                    width,
-                )
-                for column in range(0, width, PANEL):
-                    multiply_values(
-                        rows,
-                        weights,
-                        SPAN,
-                        pages,
-                        key_bytes + column * 4,
-                        low // per_step,
-                        (high + per_step - 1) // per_step,
-                        sums + (tile * width + column),
-                        width,
-                        stored,
-                    )
+            _attend_span(op, block, of_sinks, span, queries, scratch, stored)
 
-    for query in range(count):
-        row, member = block.row + query // group, head * group + query % group
-        target = pointer(op.target, operand) + (row * op.target_stride + member * op.head_dim)
-        reciprocal = 1 / total(load(states + (query * 2 + 1) * LANES))
-        for i in range(0, op.head_dim, LANES):
-            store(target + i, load(sums + (query * width + i)) * reciprocal, op.head_dim - i)
+    for index in range(block.count):
+        row = pointer(op.target, operand) + (block.row + index) * op.target_stride
+        for member in range(group):
+            query, target = index * group + member, row + (head * group + member) * op.head_dim
+            reciprocal = 1 / total(load(states + (query * _STATE + LANES)))
+            for i in range(0, op.head_dim, LANES):
+                store(target + i, load(sums + (query * width + i)) * reciprocal, op.head_dim - i)
 
 
 @inlined
-def _prefetch_pages(pages: Pointer, key_bytes: int, head_bytes: int) -> None:
-    """Ask for the values of four pages and the keys of the next four. Pages are scattered."""
-    for i in range(LINES):
-        for offset in range(key_bytes, head_bytes, CACHE_LINE):
-            prefetch(pages[i] + offset)
-        for offset in range(0, key_bytes, CACHE_LINE):
-            prefetch(pages[LINES + i] + offset)
+def _attend_span(
+    op: Record,
+    block: Record,
+    of_sinks: bool,
+    span: int,
+    queries: Pointer,
+    scratch: Pointer,
+    stored: Element,
+) -> None:
+    group, width = op.heads // op.kv_heads, op.value_width
+    count, per_step = block.count * group, 4 // size_of(stored)
+    pages, ahead = pointer(scratch + _PAGES, np.int64), pointer(scratch + _PAGES_AHEAD, np.int64)
+    scores, weights = scratch + _SCORES, pointer(scratch + _WEIGHTS, queries)
+    key_bytes = op.head_dim * PAGE_SIZE * size_of(stored)
+    scale = LOG2_E / math.sqrt(op.head_dim)
+    # Away from the edges of what the block sees, there is nothing to hide.
+    is_whole = (
+        _visible(op, block, block.count - 1, of_sinks)[0] <= span
+        and _visible(op, block, 0, of_sinks)[1] >= span + SPAN
+    )
+    for tile in range(0, count, TILE_ROWS):
+        rows, low, high = min(TILE_ROWS, count - tile), 0, SPAN
+        if not is_whole:
+            low = max(0, _visible(op, block, tile // group, of_sinks)[0] - span)
+            high = min(SPAN, _visible(op, block, (tile + rows - 1) // group, of_sinks)[1] - span)
+            if low >= high:
+                continue
+        upcoming = ahead if tile + rows == count else pages
+        for key in range(low // PANEL * PANEL, high, PANEL):
+            multiply_keys(
+                rows,
+                queries + tile * op.query_stride,
+                op.query_stride,
+                pages + key // PAGE_SIZE,
+                upcoming + key // PAGE_SIZE,
+                op.head_dim // per_step,
+                scores + key,
+                SPAN,
+                stored,
+            )
+        for row in range(0 if is_whole else rows):
+            seen_from, seen_to = _visible(op, block, (tile + row) // group, of_sinks)
+            _hide(scores + row * SPAN, low, high, seen_from - span, seen_to - span)
+        states = scratch + (_STATES + tile * _STATE)
+        sums = scratch + (_STATES + count * _STATE + tile * width)
+        _weigh(rows, scores, weights, low, high, scale, states, sums, width)
+        first_step, end_step = low // per_step, (high + per_step - 1) // per_step
+        for column in range(0, width, PANEL):
+            offset = key_bytes + column * 4
+            multiply_values(
+                rows,
+                weights,
+                SPAN,
+                pages,
+                upcoming,
+                offset,
+                first_step,
+                end_step,
+                sums + column,
+                width,
+                stored,
+            )
 
 
 @inlined
@@ -199,7 +219,7 @@ def _weigh(
     """Turn a span's scores into weights, and rescale what came before to their new peak."""
     low = low // LANES * LANES
     for row in range(rows):
-        state, highest = states + row * 2 * LANES, splat(-math.inf)
+        state, highest = states + row * _STATE, splat(-math.inf)
         for key in range(row * SPAN + low, row * SPAN + high, LANES):
             highest = at_least(highest, load(scores + key))
         peak = at_least(load(state), splat(largest(highest)) * scale)
@@ -209,7 +229,7 @@ def _weigh(
         for i in range(row * width, (row + 1) * width, LANES):
             store(sums + i, load(sums + i) * decay)
     for row in range(rows):
-        state = states + row * 2 * LANES
+        state = states + row * _STATE
         offset, mass = load(state) * -1.0, load(state + LANES)
         for key in range(row * SPAN + low, row * SPAN + high, LANES):
             weight = exp2(fma(load(scores + key), scale, offset))

@@ -17,9 +17,16 @@ from callboard_runtime.backends.cpu.kernels.native import (
     pointer,
     size_of,
 )
+from callboard_runtime.backends.cpu.kernels.records import BLOCK
 from callboard_runtime.backends.cpu.kernels.rows import rms_norm
 from callboard_runtime.backends.cpu.kernels.vectors import LANES, load, store
 from callboard_runtime.scheduling.plan import PAGE_SIZE
+
+
+@inlined
+def split_unit(tick: Record, unit: int) -> tuple[int, Pointer]:
+    """The KV head and the block of a unit of work. Neighbours share a head, and so often pages."""
+    return unit // tick.block_count, pointer(tick.blocks, BLOCK) + unit % tick.block_count
 
 
 @inlined
@@ -68,13 +75,14 @@ def _rotate(target: Pointer, x: Pointer, angles: Pointer, half: int) -> None:
 def store_keys(
     op: Record,
     tick: Record,
-    block: Record,
-    head: int,
+    unit: int,
     scratch: Pointer,
     stored: Element,
     operand: Element,
 ) -> None:
     """Prepare the queries of one KV head, and cache its keys and values."""
+    head, found = split_unit(tick, unit)
+    block = found[0]
     size, group = op.head_dim, op.heads // op.kv_heads
     per_step = 4 // size_of(stored)
     keys = pointer(head_address(op, tick, block, head, block.position // PAGE_SIZE), stored)

@@ -76,23 +76,22 @@ def _run(step: Record, item: int, scratch: Pointer, stored: Element, operand: El
     if op.kind == Kind.LINEAR or op.kind == Kind.GATED_LINEAR:
         multiply(op, step.first, step.count, item, step.items, scratch, stored, operand)
         return
-    units, blocks = _units(op, tick, step.count), pointer(tick.blocks, BLOCK)
+    units = _units(op, tick, step.count)
     first, end = units * item // step.items, units * (item + 1) // step.items
     if op.kind == Kind.COPY_PAGES:
         copy_pages(op, tick, first, end)
         return
     for unit in range(first, end):
-        head, block = unit // tick.block_count, blocks[unit % tick.block_count]
         if op.kind == Kind.ADD_NORM:
             add_norm(op, unit, operand)
         elif op.kind == Kind.STORE_KEYS:
-            store_keys(op, tick, block, head, scratch, stored, operand)
+            store_keys(op, tick, unit, scratch, stored, operand)
         elif op.kind == Kind.ATTEND:
-            attend(op, tick, block, head, scratch, stored, operand)
+            attend(op, tick, unit, scratch, stored, operand)
         elif op.kind == Kind.EMBED:
             embed(op, tick, unit, stored)
         elif op.kind == Kind.ANGLES:
-            compute_angles(op, block)
+            compute_angles(op, pointer(tick.blocks, BLOCK)[unit])
         elif op.kind == Kind.KEEP_OUTPUTS:
             keep_output(op, tick, unit)
         else:

@@ -58,7 +58,7 @@ class _Tile:
         steps: tuple[Any, Any],
         accumulate: Any,
         line: Callable[[Any, int], Any],
-        beside: Callable[[Any, int], None] = lambda step, j: None,
+        beside: Callable[[Any, int], None],
     ) -> None:
         """One loop for each number of rows, since the sums have to be registers."""
         builder = self._builder
@@ -168,6 +168,10 @@ def multiply_panel(
     )
 
 
+def _prefetching(builder: Any, line: Callable[[Any, int], Any]) -> Callable[[Any, int], None]:
+    return lambda step, j: emit_prefetch(builder, line(step, j), level=2)
+
+
 @primitive(types.void)
 def multiply_keys(
     builder: Any,
@@ -175,20 +179,24 @@ def multiply_keys(
     queries: Value,
     query_stride: Value,
     pages: Value,
+    ahead: Value,
     steps: Value,
     scores: Value,
     score_stride: Value,
     stored: Value,
 ) -> None:
-    """Score queries against the keys at four addresses, each of which holds a page of them."""
-    starts = [builder.load(builder.gep(pages.ir, [I64(j)])) for j in range(LINES)]
+    """Score queries against four `pages` of keys, and prefetch those of four pages `ahead`."""
 
-    def line(step: Any, j: int) -> Any:
-        return _offset(builder, starts[j], step, I64(CACHE_LINE))
+    def lines_of(table: Value) -> Callable[[Any, int], Any]:
+        starts = [builder.load(builder.gep(table.ir, [I64(j)])) for j in range(LINES)]
+        return lambda step, j: _offset(builder, starts[j], step, I64(CACHE_LINE))
 
-    _Tile(
+    tile = _Tile(
         builder, (queries, query_stride), (scores, score_stride), stored.kind == types.uint16
-    ).emit(rows, (I64(0), steps.integer(builder)), cgutils.false_bit, line)
+    )
+    every_step = I64(0), steps.integer(builder)
+    prefetch = _prefetching(builder, lines_of(ahead))
+    tile.emit(rows, every_step, cgutils.false_bit, lines_of(pages), prefetch)
 
 
 @primitive(types.void)
@@ -198,6 +206,7 @@ def multiply_values(
     weights: Value,
     weight_stride: Value,
     pages: Value,
+    ahead: Value,
     offset: Value,
     first_step: Value,
     end_step: Value,
@@ -210,13 +219,17 @@ def multiply_values(
     steps_per_page = I64(PAGE_SIZE // 2 if is_bfloat else PAGE_SIZE)
     step_bytes = builder.mul(width.integer(builder), I64(4))
 
-    def line(step: Any, j: int) -> Any:
-        page = builder.load(builder.gep(pages.ir, [builder.udiv(step, steps_per_page)]))
-        start = builder.add(page, offset.integer(builder))
-        return _offset(
-            builder, start, builder.urem(step, steps_per_page), step_bytes, j * CACHE_LINE
-        )
+    def lines_of(table: Value) -> Callable[[Any, int], Any]:
+        def line(step: Any, j: int) -> Any:
+            page = builder.load(builder.gep(table.ir, [builder.udiv(step, steps_per_page)]))
+            start = builder.add(page, offset.integer(builder))
+            slot = builder.urem(step, steps_per_page)
+            return _offset(builder, start, slot, step_bytes, j * CACHE_LINE)
 
-    _Tile(builder, (weights, weight_stride), (sums, width), is_bfloat).emit(
-        rows, (first_step.integer(builder), end_step.integer(builder)), cgutils.true_bit, line
+        return line
+
+    tile = _Tile(builder, (weights, weight_stride), (sums, width), is_bfloat)
+    steps = first_step.integer(builder), end_step.integer(builder)
+    tile.emit(
+        rows, steps, cgutils.true_bit, lines_of(pages), _prefetching(builder, lines_of(ahead))
     )
