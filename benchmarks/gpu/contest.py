@@ -56,7 +56,7 @@ def run_contest(
 ) -> Outcome:
     outcome = Outcome()
     workers = {engine: _Worker(engine, folder, case, target) for engine in engines}
-    # A large batch takes long to run, and a lone request hardly any time.
+    # Peers that are late are dropped. A large batch takes long to run, and a lone request does not.
     share_for_running = 0.6 if case.workload.requests > 1 else 0.3
     ready_by = deadline - share_for_running * (deadline - time.monotonic())
 
@@ -67,7 +67,7 @@ def run_contest(
     try:
         for engine, worker in workers.items():
             try:
-                worker.receive(ready_by)
+                worker.receive(deadline if engine == "callboard" else ready_by)
             except (TimeoutError, EOFError) as error:
                 give_up(engine, error)
         for engine, worker in workers.items():

@@ -169,7 +169,9 @@ def test_page_tables_outgrow_their_buffer_with_a_tick_in_flight(monkeypatch):
         for plan in (plan_of(segment([5], 0, [1])), plan_of(segment([~0], 1, [1] + [0] * 99))):
             runner.launch(plan)
             runner.sample({})
-        results.append(runner.collect().logprobs + runner.collect().logprobs)
+        logprobs = runner.collect().logprobs + runner.collect().logprobs
+        # The first tick's shape again, whose graph read the buffer that has been replaced.
+        results.append(logprobs + tick(runner, plan_of(segment([9], 2, [1]))).logprobs)
         runner.close()
     assert results[0] == pytest.approx(results[1], abs=TOLERANCE[EXACT])
 
