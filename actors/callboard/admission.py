@@ -72,6 +72,7 @@ class Admission:
             starts_text=encoded.is_chat,
             phase=encoded.phase,
             call_format=shape.call_format,
+            constrained=shape.constrains_answer,
             stop=tuple(options.get("stop", ())),
         )
         replies = [

@@ -99,6 +99,7 @@ class Options(TypedDict, total=False):
 
     tools: Annotated[Sequence[Mapping[str, Any]] | None, each(instance(Mapping, "a mapping"), 512)]
     tool_choice: Annotated[str | Mapping[str, Any] | None, _tool_choice]
+    parallel_tool_calls: Annotated[bool | None, flag]
     thinking: Annotated[bool | None, flag]
     reasoning_budget: Annotated[int | None, integer(0)]
 

@@ -228,6 +228,7 @@ class RequestActor:
                 prompt_tokens=len(self.job.prompt),
                 cached_tokens=self.job.cached_tokens,
                 output_tokens=sum(len(choice.token_ids) for choice in choices),
+                reasoning_tokens=sum(t.reply.reasoning_tokens for t in self._transcripts),
                 draft_rounds=self._draft_rounds,
                 draft_tokens=self._draft_tokens,
                 accepted_tokens=self._accepted_tokens,

@@ -48,6 +48,8 @@ class Usage:
     cached_tokens: int
     """Those of the prompt that did not have to be computed."""
     output_tokens: int
+    reasoning_tokens: int = 0
+    """Those of the output that were drawn inside a reasoning block."""
     draft_rounds: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0

@@ -37,10 +37,10 @@ class Transcript:
         count = 0
         for count, token in enumerate(tokens, 1):
             ids.append(token)
-            if token in self._stop_tokens:
+            ends_grammar = ending is Ending.GRAMMAR and count == len(tokens)
+            if token in self._stop_tokens and not ends_grammar:
                 reply.push_stop_token(token)
             else:
-                ends_grammar = ending is Ending.GRAMMAR and count == len(tokens)
                 reply.push(token, may_stop=len(ids) >= self._min_tokens and not ends_grammar)
             if reply.matched is not None or reply.size > max_size:
                 break

@@ -1,7 +1,7 @@
 """All of a loaded model but its weights: what checking and reading requests takes."""
 
+import threading
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 import attrs
@@ -29,13 +29,15 @@ class ModelInfo:
     has_chat_template: bool = False
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class ModelParts:
     info: ModelInfo
     tokenizer: Tokenizer | None
     chat: ChatTemplate | None
     defaults: Mapping[str, Any]
     """The checkpoint's own values for options."""
+    _grammars: GrammarCompiler | None = attrs.field(init=False, default=None)
+    _lock: threading.Lock = attrs.field(init=False, factory=threading.Lock)
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -52,12 +54,19 @@ class ModelParts:
         mine, theirs = self.tokenizer.token_bytes, other.tokenizer.token_bytes
         return all(mine(token) == theirs(token) for token in range(0, self.info.vocab_size, 17))
 
-    @cached_property
+    @property
     def grammars(self) -> GrammarCompiler:
-        tokenizer = self.require_tokenizer("a constraint")
-        if not self.info.eos_token_ids:
-            raise InvalidRequest("a constraint needs an EOS token, and the model has none")
-        return GrammarCompiler(tokenizer, self.info.vocab_size, min(self.info.eos_token_ids))
+        """Built on first use, since reading the whole vocabulary takes a while."""
+        with self._lock:
+            if self._grammars is None:
+                tokenizer, eos_ids = self.require_tokenizer("a constraint"), self.info.eos_token_ids
+                if not eos_ids:
+                    raise InvalidRequest("a constraint needs an EOS token, and the model has none")
+                self._grammars = GrammarCompiler(tokenizer, self.info.vocab_size, min(eos_ids))
+            return self._grammars
+
+    def vocabulary_changed(self) -> None:
+        self._grammars = None
 
 
 def assemble(

@@ -54,7 +54,6 @@ class ScriptedModel(Model):
         )
         self._tick_faults: deque[Exception | None] = deque()
         self._start_faults: deque[Exception] = deque()
-        self.script(*replies or ["Hello!"])
         info = ModelInfo(
             name="scripted",
             architecture="scripted",
@@ -71,11 +70,13 @@ class ScriptedModel(Model):
             _ScriptedNetwork(self),
             lambda open_engine: LoopDriver(open_engine, self._pacing),
         )
+        self.script(*replies or ["Hello!"])
 
     def script(self, *replies: Script | Callable[[str], Script]) -> None:
         """Replace the replies, for choices that have not begun."""
         encoded = [reply if callable(reply) else self._encode(reply) for reply in replies]
         self._replies = itertools.cycle(encoded)
+        self._parts.vocabulary_changed()
 
     async def step(self, ticks: int = 1) -> None:
         """With `manual=True`, let some ticks run. Return once every task has reacted to them."""
