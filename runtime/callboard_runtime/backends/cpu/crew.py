@@ -16,7 +16,7 @@ class Crew:
     def __init__(
         self, threads: int, precision: Precision, step_capacity: int, scratch_floats: int
     ) -> None:
-        arena, scratch_stride = Arena(huge_pages=False), round_up(scratch_floats, 32)
+        arena, scratch_stride = Arena(), round_up(scratch_floats, 32)
         self._counters = arena.zeros(replay.COUNTERS, np.int64)
         self._memory = [
             arena.zeros(step_capacity, STEP),
@@ -44,9 +44,7 @@ class Crew:
 
     def publish(self, ops: Array, tick: int, first_output: int, outputs: int) -> int:
         """Queue ops for a tick, and return a mark that `finish` can wait for."""
-        mark: int = replay.publish(
-            self._address, address(ops), len(ops), tick, first_output, outputs
-        )
+        mark = replay.publish(self._address, address(ops), len(ops), tick, first_output, outputs)
         for alarm in self._alarms:
             if not alarm.is_set():
                 alarm.set()

@@ -17,8 +17,8 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def address(array: Array) -> int:
-    return int(array.ctypes.data)
+def address(array: Array | None) -> int:
+    return 0 if array is None else int(array.ctypes.data)
 
 
 class Arena:

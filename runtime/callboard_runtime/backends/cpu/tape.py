@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 from callboard_runtime.backends.cpu.kernels import attention as attention_kernel
+from callboard_runtime.backends.cpu.kernels import products
 from callboard_runtime.backends.cpu.kernels.records import NO_LIMIT, OP, Kind
 from callboard_runtime.backends.cpu.kernels.tiles import PANEL
 from callboard_runtime.backends.cpu.kernels.vectors import LANES
@@ -58,7 +59,7 @@ class Tape:
     ) -> None:
         config = decoder.config
         self._precision, self._max_rows = precision, max_rows
-        self._arena = Arena(huge_pages=False)
+        self._arena = Arena()
         self._memory: list[object] = [decoder]
         self._spare: defaultdict[tuple[int, np.dtype[np.generic]], list[Array]] = defaultdict(list)
         self._angles: dict[tuple[float, ...], int] = {}
@@ -82,7 +83,7 @@ class Tape:
         self.forward, self.head_and_sampler = ops[:forward_length], ops[forward_length:]
         self.scratch_floats = max(
             self.logits.shape[1],
-            max_rows * PANEL,
+            products.scratch_floats(max_rows),
             attention_kernel.scratch_floats(
                 config.heads // config.kv_heads, self._layout.value_width
             ),
@@ -92,9 +93,7 @@ class Tape:
 
     def embed(self, table: Panels) -> Rows:
         out = self._rows(table.inputs, _FLOAT, on_outputs=False)
-        self._record(
-            Kind.EMBED, weight=address(table.words), depth=table.depth, **out.fields("target")
-        )
+        self._record(Kind.EMBED, **table.fields(), **out.fields("target"))
         return out
 
     def add_norm(
@@ -138,8 +137,8 @@ class Tape:
             "head_dim": attention.head_dim,
             "value_width": layout.value_width,
             "sliding_window": attention.sliding_window or NO_LIMIT,
-            "weight": _address_or_null(attention.query_norm),
-            "key_norm": _address_or_null(attention.key_norm),
+            "weight": address(attention.query_norm),
+            "key_norm": address(attention.key_norm),
             "eps": attention.eps,
             "angles": self._angles_for(attention.frequencies),
             "queries": address(self._queries[0]),
@@ -173,10 +172,7 @@ class Tape:
         self._record(
             kind,
             on_outputs=x.on_outputs,
-            weight=address(matrix.words),
-            bias=_address_or_null(matrix.bias),
-            width=matrix.width,
-            depth=matrix.depth,
+            **matrix.fields(),
             **x.fields("source"),
             **out.fields("target"),
         )
@@ -209,11 +205,7 @@ class Tape:
     def _assemble(self) -> Array:
         assert OP.names
         ops = np.array([tuple(op.get(name, 0) for name in OP.names) for op in self._recorded], OP)
-        products = np.flatnonzero(np.isin(ops["kind"], (Kind.LINEAR, Kind.GATED_LINEAR)))
-        following = np.searchsorted(products, np.arange(len(ops)), side="right") % len(products)
-        ops["next_product"] = address(ops) + products[following] * OP.itemsize
+        matrices = np.flatnonzero(np.isin(ops["kind"], (Kind.LINEAR, Kind.GATED_LINEAR)))
+        following = np.searchsorted(matrices, np.arange(len(ops)), side="right") % len(matrices)
+        ops["next_product"] = address(ops) + matrices[following] * OP.itemsize
         return ops
-
-
-def _address_or_null(array: Array | None) -> int:
-    return 0 if array is None else address(array)

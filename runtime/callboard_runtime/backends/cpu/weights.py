@@ -1,13 +1,18 @@
 """Packs a checkpoint's matrices into the panels that the product kernel streams."""
 
+import itertools
+from collections.abc import Callable, Sequence
+
 import attrs
 import numpy as np
 import torch
 
 from callboard_runtime.backends.cpu.kernels.machine import HAS_BF16_DOT
 from callboard_runtime.backends.cpu.kernels.products import HALF_PANEL
+from callboard_runtime.backends.cpu.kernels.records import CHUNK
+from callboard_runtime.backends.cpu.kernels.squeeze import CHUNK_STEPS, SQUEEZED_WORDS, squeeze
 from callboard_runtime.backends.cpu.kernels.tiles import PANEL
-from callboard_runtime.backends.cpu.memory import Arena, Array, round_up
+from callboard_runtime.backends.cpu.memory import Arena, Array, address, round_up
 from callboard_runtime.models.ops import Linear
 
 
@@ -27,7 +32,9 @@ class Precision:
 
 @attrs.frozen(eq=False)
 class Panels:
-    words: Array  # [panels, steps, PANEL] of 4 bytes: a float32, or two bfloat16s
+    words: Array  # [panels, steps, words of a step]; a word is a float32 or two bfloat16s
+    chunks: Array | None
+    patches: Array | None
     bias: Array | None
     outputs: int
     inputs: int
@@ -39,6 +46,17 @@ class Panels:
         """The columns, with their padding."""
         return len(self.words) * PANEL
 
+    def fields(self) -> dict[str, int]:
+        """As an op's record names them."""
+        return {
+            "weight": address(self.words),
+            "chunks": address(self.chunks),
+            "patches": address(self.patches),
+            "bias": address(self.bias),
+            "width": self.width,
+            "depth": self.depth,
+        }
+
 
 class PanelPacker:
     def __init__(self, dtype: torch.dtype) -> None:
@@ -46,41 +64,71 @@ class PanelPacker:
         self._dtype = dtype
 
     def matrix(self, *parts: Linear) -> Panels:
-        outputs = sum(len(part.weight) for part in parts)
-        panels, first = self._allocate(outputs, round_up(outputs, PANEL), parts[0]), 0
-        for part in parts:
-            self._place(panels, part, np.arange(first, first + len(part.weight)))
-            first += len(part.weight)
-        return panels
+        edges = np.cumsum([0, *(len(part.weight) for part in parts)]).tolist()
+        columns = [np.arange(first, end) for first, end in itertools.pairwise(edges)]
+        return self._pack(parts, columns, outputs=edges[-1])
 
     def gated_matrix(self, gate: Linear, up: Linear) -> Panels:
-        outputs = len(gate.weight)
-        panels = self._allocate(outputs, 2 * round_up(outputs, HALF_PANEL), gate)
-        panel, lane = np.divmod(np.arange(outputs), HALF_PANEL)
-        self._place(panels, gate, panel * PANEL + lane)
-        self._place(panels, up, panel * PANEL + HALF_PANEL + lane)
-        return panels
+        panel, lane = np.divmod(np.arange(len(gate.weight)), HALF_PANEL)
+        columns = panel * PANEL + lane
+        return self._pack((gate, up), [columns, columns + HALF_PANEL], outputs=len(gate.weight))
 
     def vector(self, weight: torch.Tensor) -> Array:
         vector = self.arena.zeros(round_up(len(weight), PANEL), np.float32)
         vector[: len(weight)] = weight.to(self._dtype).float().numpy()
         return vector
 
-    def _allocate(self, outputs: int, width: int, like: Linear) -> Panels:
-        steps = -(-like.weight.shape[1] * self._dtype.itemsize // 4)
-        words = self.arena.zeros(width * steps, np.int32).reshape(-1, steps, PANEL)
-        bias = None if like.bias is None else self.arena.zeros(width, np.float32)
-        return Panels(words, bias, outputs, like.weight.shape[1], steps * 4 // self._dtype.itemsize)
+    def _pack(self, parts: Sequence[Linear], columns: list[Array], outputs: int) -> Panels:
+        """Put each part's rows into its columns, which ascend."""
+        width, inputs = round_up(int(columns[-1][-1]) + 1, PANEL), parts[0].weight.shape[1]
+        sources = [self._as_words(part.weight) for part in parts]
+        count, steps = width // PANEL, sources[0].shape[1]
+        bias = None if parts[0].bias is None else self.arena.zeros(width, np.float32)
+        for part, places in zip(parts, columns, strict=True):
+            if bias is not None and part.bias is not None:
+                bias[places] = part.bias.to(self._dtype).float().numpy()
 
-    def _place(self, panels: Panels, part: Linear, columns: Array) -> None:
-        """Write a projection's rows into the given columns, a run within one panel at a time."""
-        weight = part.weight.to(self._dtype)
-        if weight.shape[1] < panels.depth:
+        def fill(panel: Array, index: int) -> None:
+            for source, places in zip(sources, columns, strict=True):
+                first, end = places.searchsorted([index * PANEL, (index + 1) * PANEL])
+                lane = places[first] % PANEL if first < end else 0
+                panel[:, lane : lane + end - first] = source[first:end].T
+
+        depth = steps * 4 // self._dtype.itemsize
+        if self._dtype == torch.bfloat16 and _squeezes_well(sources):
+            return Panels(*self._squeeze(count, steps, fill), bias, outputs, inputs, depth)
+        words = self.arena.zeros(width * steps, np.int32).reshape(count, steps, PANEL)
+        for index, panel in enumerate(words):
+            fill(panel, index)
+        return Panels(words, None, None, bias, outputs, inputs, depth)
+
+    def _squeeze(
+        self, count: int, steps: int, fill: Callable[[Array, int], None]
+    ) -> tuple[Array, Array, Array]:
+        words = self.arena.zeros(count * steps * SQUEEZED_WORDS, np.int32).reshape(count, steps, -1)
+        chunks = self.arena.zeros(count * -(-steps // CHUNK_STEPS), CHUNK).reshape(count, -1)
+        panel, used = np.empty((steps, PANEL), np.int32), 0
+        # Room for the worst case, of which only what is used is ever committed.
+        patches = Arena(0, huge_pages=False).zeros(2 * count * panel.size, np.uint32)
+        for index in range(count):
+            if index in (0, count - 1):
+                panel[:] = 0
+            fill(panel, index)
+            places = (address(array) for array in (words[index], chunks[index], patches))
+            used = squeeze(address(panel), steps, *places, used)
+        kept = self.arena.zeros(used + 1, np.uint32)
+        kept[:used] = patches[:used]
+        return words, chunks, kept
+
+    def _as_words(self, weight: torch.Tensor) -> Array:
+        weight = weight.to(self._dtype)
+        if weight.shape[1] * weight.element_size() % 4:
             weight = torch.nn.functional.pad(weight, (0, 1))
-        words = weight.view(torch.uint8).numpy().view(np.int32)
-        starts = np.flatnonzero(np.diff(columns // PANEL, prepend=-1)).tolist()
-        for start, end in zip(starts, [*starts[1:], len(columns)], strict=True):
-            panel, lane = divmod(int(columns[start]), PANEL)
-            panels.words[panel, :, lane : lane + end - start] = words[start:end].T
-        if panels.bias is not None and part.bias is not None:
-            panels.bias[columns] = part.bias.to(self._dtype).float().numpy()
+        return weight.view(torch.uint8).numpy().view(np.int32)
+
+
+def _squeezes_well(sources: list[Array]) -> bool:
+    """Whether a sample says that few weights would be patches. Pruned matrices are full of them."""
+    sample = np.concatenate([source[:: len(source) // 16 + 1] for source in sources])
+    exponents = sample.view(np.uint16) >> 7 & 0xFF
+    return bool(np.mean(exponents + 15 < exponents.max()) < 0.02)

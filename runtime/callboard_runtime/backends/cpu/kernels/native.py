@@ -1,7 +1,10 @@
 """Typed pointers, atomics and waiting: what kernels need that Numba lacks."""
 
+import functools
+import hashlib
 import operator
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
@@ -20,19 +23,38 @@ Element: TypeAlias = Any
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 CACHE_LINE = 64
-OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 
 def kernel(function: Function) -> Function:
     """Compile a function for other kernels to call."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, **OPTIONS)(function))
+    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
 def inlined(function: Function) -> Function:
     """A kernel that is always compiled into its callers, so that vectors stay in registers."""
     return cast(
-        Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **OPTIONS)(function)
+        Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
     )
+
+
+def entry_point(*, release_gil: bool) -> Callable[[Function], Function]:
+    """Compile a function for Python to call, and cache it on disk with all the kernels it uses."""
+
+    def decorate(function: Function) -> Function:
+        # Numba would notice only a change to the function's own file. Its name is in the key too.
+        function.__qualname__ += f"_{_source_digest()}"
+        return cast(Function, numba.njit(cache=True, nogil=release_gil, **_OPTIONS)(function))
+
+    return decorate
+
+
+@functools.cache
+def _source_digest() -> str:
+    kernels = Path(__file__).parent
+    constants = [kernels.parents[1] / "noise.py", kernels.parents[2] / "scheduling" / "plan.py"]
+    sources = b"".join(path.read_bytes() for path in sorted(kernels.glob("*.py")) + constants)
+    return hashlib.sha256(sources).hexdigest()[:16]
 
 
 def primitive(returns: Any) -> Callable[[Callable[..., Any]], Any]:

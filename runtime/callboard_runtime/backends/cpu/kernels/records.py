@@ -29,6 +29,7 @@ OP = _record(
     "kind on_outputs"
     " source source_stride target target_stride residual"  # strides count elements
     " weight bias width depth"  # a matrix has `width` columns and sums over `depth`
+    " chunks patches"  # only a squeezed matrix has them
     " next_product"  # the op whose weights are read next
     " heads kv_heads head_dim value_width sliding_window key_norm angles"
     " queries sink_queries query_stride"
@@ -36,6 +37,9 @@ OP = _record(
     "eps",
 )
 """One operation of a tape. Each kind uses some of the fields."""
+
+CHUNK = np.dtype([("base", "i4"), ("first_patch", "i4"), ("end_patch", "i4")])
+"""Some steps of a squeezed panel. A patch is a weight's index in them, and below that its bits."""
 
 TICK = _record(
     "rows block_count copy_count tokens pages copies blocks outputs results alternatives previous"

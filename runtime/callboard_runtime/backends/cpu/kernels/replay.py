@@ -5,11 +5,6 @@ step begins when all are done. Nobody waits for a thread that holds no item: one
 or not at all, costs only its own share of the speed.
 """
 
-import hashlib
-from pathlib import Path
-from typing import Any
-
-import numba
 import numpy as np
 
 from callboard_runtime.backends.cpu.kernels import native
@@ -23,6 +18,7 @@ from callboard_runtime.backends.cpu.kernels.native import (
     atomic_load,
     atomic_max,
     atomic_store,
+    entry_point,
     inlined,
     kernel,
     pointer,
@@ -89,7 +85,7 @@ def _run(step: Record, item: int, scratch: Pointer, stored: Element, operand: El
         elif op.kind == Kind.ATTEND:
             attend(op, tick, unit, scratch, stored, operand)
         elif op.kind == Kind.EMBED:
-            embed(op, tick, unit, stored)
+            embed(op, tick, unit, scratch, stored)
         elif op.kind == Kind.ANGLES:
             compute_angles(op, pointer(tick.blocks, BLOCK)[unit])
         elif op.kind == Kind.KEEP_OUTPUTS:
@@ -117,73 +113,53 @@ def _wait_while(counter: Pointer, value: int, stopping: Pointer, patient: bool) 
     return True
 
 
-def _define_entry_points(source_digest: str) -> tuple[Any, Any]:
-    # Numba's disk cache notices a change to this file, and to a closure's variables. It would not
-    # notice one to the other kernels.
-
-    def publish(
-        board_address: int, ops: int, op_count: int, tick_address: int, first: int, outputs: int
-    ) -> int:
-        """Queue ops for a tick's rows, or for some of its outputs. Return the step after them."""
-        source_digest  # noqa: B018
-        board, tick = pointer(board_address, BOARD)[0], pointer(tick_address, TICK)[0]
-        counters = pointer(board.counters, np.int64)
-        number = counters[PUBLISHED]
-        for index in range(op_count):
-            op = pointer(ops, OP)[index]
-            count = outputs if op.on_outputs else tick.rows
-            items = _items(op, tick, count, board.threads)
-            if items:
-                counters[ITEMS_PUBLISHED] += items
-                step = pointer(board.steps, STEP)[number % board.step_capacity]
-                step.op, step.tick = native.address_of(pointer(ops, OP) + index), tick_address
-                step.first, step.count = first, count
-                step.items, step.items_done = items, counters[ITEMS_PUBLISHED]
-                number += 1
-        atomic_store(counters + PUBLISHED, number)
-        return int(number)
-
-    def work(
-        board_address: int, thread: int, until: int, stored: Element, operand: Element
-    ) -> None:
-        """Help until step `until` is reached, or no step has come for about a millisecond."""
-        source_digest  # noqa: B018
-        board = pointer(board_address, BOARD)[0]
-        counters, claims = pointer(board.counters, np.int64), pointer(board.claims, np.int64)
-        current, stopping = counters + CURRENT, counters + STOPPING
-        scratch = pointer(board.scratch, np.float32) + thread * board.scratch_stride
-        while not atomic_load(stopping):
-            number = atomic_load(current)
-            if number >= until or not _wait_while(counters + PUBLISHED, number, stopping, False):
-                return
+@entry_point(release_gil=False)
+def publish(
+    board_address: int, ops: int, op_count: int, tick_address: int, first: int, outputs: int
+) -> int:
+    """Queue ops for a tick's rows, or for some of its outputs. Return the step after them."""
+    board, tick = pointer(board_address, BOARD)[0], pointer(tick_address, TICK)[0]
+    counters = pointer(board.counters, np.int64)
+    number = counters[PUBLISHED]
+    for index in range(op_count):
+        op = pointer(ops, OP)[index]
+        count = outputs if op.on_outputs else tick.rows
+        items = _items(op, tick, count, board.threads)
+        if items:
+            counters[ITEMS_PUBLISHED] += items
             step = pointer(board.steps, STEP)[number % board.step_capacity]
-            items, items_done, done = step.items, step.items_done, 0
-            # This thread may have slept since it looked, while the ring moved on.
-            if atomic_add(current, 0) != number:
-                continue
-            for turn in range(items):
-                # Each thread starts at its own share, whose weights it has been prefetching.
-                item = (items * thread // board.threads + turn) % items
-                claim = claims + item * SPACING
-                if atomic_load(claim) <= number and atomic_max(claim, number + 1) <= number:
-                    _run(step, item, scratch, stored, operand)
-                    done += 1
-            if done and atomic_add(counters + ITEMS_DONE, done) == items_done:
-                atomic_store(current, number + 1)
-            else:
-                _wait_while(current, number, stopping, True)
-
-    return (
-        numba.njit(cache=True, **native.OPTIONS)(publish),
-        numba.njit(cache=True, nogil=True, **native.OPTIONS)(work),
-    )
+            step.op, step.tick = native.address_of(pointer(ops, OP) + index), tick_address
+            step.first, step.count = first, count
+            step.items, step.items_done = items, counters[ITEMS_PUBLISHED]
+            number += 1
+    atomic_store(counters + PUBLISHED, number)
+    return int(number)
 
 
-def _digest_sources() -> str:
-    kernels = Path(__file__).parent
-    constants = [kernels.parents[1] / "noise.py", kernels.parents[2] / "scheduling" / "plan.py"]
-    sources = b"".join(path.read_bytes() for path in sorted(kernels.glob("*.py")) + constants)
-    return hashlib.sha256(sources).hexdigest()
-
-
-publish, work = _define_entry_points(_digest_sources())
+@entry_point(release_gil=True)
+def work(board_address: int, thread: int, until: int, stored: Element, operand: Element) -> None:
+    """Help until step `until` is reached, or no step has come for about a millisecond."""
+    board = pointer(board_address, BOARD)[0]
+    counters, claims = pointer(board.counters, np.int64), pointer(board.claims, np.int64)
+    current, stopping = counters + CURRENT, counters + STOPPING
+    scratch = pointer(board.scratch, np.float32) + thread * board.scratch_stride
+    while not atomic_load(stopping):
+        number = atomic_load(current)
+        if number >= until or not _wait_while(counters + PUBLISHED, number, stopping, False):
+            return
+        step = pointer(board.steps, STEP)[number % board.step_capacity]
+        items, items_done, done = step.items, step.items_done, 0
+        # This thread may have slept since it looked, while the ring moved on.
+        if atomic_add(current, 0) != number:
+            continue
+        for turn in range(items):
+            # Each thread starts at its own share, whose weights it has been prefetching.
+            item = (items * thread // board.threads + turn) % items
+            claim = claims + item * SPACING
+            if atomic_load(claim) <= number and atomic_max(claim, number + 1) <= number:
+                _run(step, item, scratch, stored, operand)
+                done += 1
+        if done and atomic_add(counters + ITEMS_DONE, done) == items_done:
+            atomic_store(current, number + 1)
+        else:
+            _wait_while(current, number, stopping, True)

@@ -14,7 +14,9 @@ from callboard_runtime.backends.cpu.kernels.native import (
     pointer,
     size_of,
 )
+from callboard_runtime.backends.cpu.kernels.products import slab_of, steps_of
 from callboard_runtime.backends.cpu.kernels.records import OUTPUT, RESULT
+from callboard_runtime.backends.cpu.kernels.squeeze import CHUNK_STEPS
 from callboard_runtime.backends.cpu.kernels.tiles import PANEL
 from callboard_runtime.backends.cpu.kernels.vectors import (
     LANES,
@@ -28,18 +30,23 @@ from callboard_runtime.backends.cpu.kernels.vectors import (
 
 
 @kernel
-def embed(op: Record, tick: Record, row: int, stored: Element) -> None:
+def embed(op: Record, tick: Record, row: int, scratch: Pointer, stored: Element) -> None:
     """Read a column of a packed matrix, so that a tied head needs no second copy."""
     token = pointer(tick.tokens, np.int32)[row]
     if token < 0:
         token = pointer(tick.previous, RESULT)[~token].token
-    per_step = 4 // size_of(stored)
-    column = pointer(op.weight, stored) + (
-        token // PANEL * PANEL * op.depth + token % PANEL * per_step
-    )
+    steps, per_step = steps_of(op, stored), 4 // size_of(stored)
     target = pointer(op.target, np.float32) + row * op.target_stride
-    for i in range(op.depth):
-        target[i] = widen(column[i // per_step * per_step * PANEL + i % per_step])
+    for first in range(0, steps, CHUNK_STEPS):
+        count = min(CHUNK_STEPS, steps - first)
+        column = (
+            slab_of(op, token // PANEL, first, count, True, scratch, stored)
+            + token % PANEL * per_step
+        )
+        for i in range(count * per_step):
+            target[first * per_step + i] = widen(
+                column[i // per_step * per_step * PANEL + i % per_step]
+            )
 
 
 @inlined

@@ -161,7 +161,9 @@ def multiply_panel(
 
     def prefetch(step: Any, j: int) -> None:
         lines_read = _offset(builder, I64(j), step, I64(LINES))
-        emit_prefetch(builder, _offset(builder, ahead.integer(builder), lines_read, stride), 2)
+        emit_prefetch(
+            builder, _offset(builder, ahead.integer(builder), lines_read, stride), level=1
+        )
 
     _Tile(builder, (x, x_stride), (sums, sums_stride), panel.points_to_bfloat).emit(
         rows, (I64(0), steps.integer(builder)), accumulate.ir, line, prefetch
