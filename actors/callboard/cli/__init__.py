@@ -2,7 +2,7 @@
 
 import typer
 
-from callboard.cli import talk
+from callboard.cli import batch, serve, talk
 
 app = typer.Typer(
     help="Run language models.",
@@ -12,3 +12,5 @@ app = typer.Typer(
 )
 app.command()(talk.generate)
 app.command()(talk.chat)
+app.command()(batch.batch)
+app.command()(serve.serve)
