@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from callboard_runtime.backends.reference import TorchPacker
+from callboard_runtime.backends.reference_weights import TorchPacker
 from callboard_runtime.models.config import parse_config
 from callboard_runtime.models.decoder import load_decoder
 

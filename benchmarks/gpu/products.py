@@ -11,7 +11,7 @@ from benchmarks.gpu.machine import Target
 from benchmarks.gpu.models import CONFIGS, TINY
 from benchmarks.markdown import cell, table
 from callboard_runtime.models.config import parse_config
-from callboard_runtime.models.ops import Linear
+from callboard_runtime.models.weights import Linear
 
 MICROSECOND = 1e-6
 _WEIGHT_BYTES = 2**29

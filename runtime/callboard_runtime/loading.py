@@ -16,7 +16,7 @@ from callboard_runtime.models.checkpoint import (
     read_json,
 )
 from callboard_runtime.models.config import DecoderConfig, parse_config
-from callboard_runtime.models.decoder import Tensors
+from callboard_runtime.models.weights import Tensors
 from callboard_runtime.parts import ModelInfo, ModelParts, assemble
 from callboard_runtime.text.chat import ChatTemplate
 from callboard_runtime.text.tokenizer import Tokenizer

@@ -19,7 +19,7 @@ from benchmarks.gpu.models import CONFIGS
 from callboard_runtime.backends.cuda.lane import InterpreterLane
 from callboard_runtime.backends.cuda.memory import ShapesOnly
 from callboard_runtime.backends.cuda.program import Program
-from callboard_runtime.backends.reference import TorchPacker
+from callboard_runtime.backends.reference_weights import TorchPacker
 from callboard_runtime.engine.runner import RunnerSettings
 from callboard_runtime.models.config import parse_config
 from callboard_runtime.models.decoder import load_decoder

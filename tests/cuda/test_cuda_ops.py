@@ -23,7 +23,8 @@ from callboard_runtime.backends.cuda.batch import Batch, encode_batch
 from callboard_runtime.backends.cuda.ops import RecordingOps
 from callboard_runtime.backends.cuda.workspace import Workspace
 from callboard_runtime.backends.reference import ReferenceOps
-from callboard_runtime.models.ops import Attention, Linear
+from callboard_runtime.models.ops import Attention
+from callboard_runtime.models.weights import Linear
 from callboard_runtime.scheduling.plan import PAGE_SIZE, pages_for
 from callboard_runtime.scheduling.window import SinkWindow
 

@@ -10,36 +10,18 @@ from torch.nn import functional
 
 from callboard_runtime.backends.footprint import host_footprint
 from callboard_runtime.backends.reference_sampler import sample_outputs
+from callboard_runtime.backends.reference_weights import TorchPacker, look_up, project
 from callboard_runtime.engine.runner import Footprint, RunnerSettings
 from callboard_runtime.errors import InvalidRequest
 from callboard_runtime.models.config import DecoderConfig
-from callboard_runtime.models.decoder import Decoder, Tensors, load_decoder
-from callboard_runtime.models.ops import Attention, Linear
+from callboard_runtime.models.decoder import Decoder, load_decoder
+from callboard_runtime.models.ops import Attention
+from callboard_runtime.models.weights import Linear, Tensors
 from callboard_runtime.scheduling.plan import PAGE_SIZE, Plan, Sampled, Segment, pages_for
 from callboard_runtime.scheduling.steering import Steering
 from callboard_runtime.scheduling.window import SinkWindow
 
 _LOGITS_SLICE = 64
-
-
-@attrs.define
-class TorchPacker:
-    device: torch.device
-    dtype: torch.dtype
-    bytes_packed: int = 0
-
-    def matrix(self, *parts: Linear) -> Linear:
-        biases = [part.bias for part in parts if part.bias is not None]
-        weight = self.vector(torch.cat([part.weight for part in parts]))
-        return Linear(weight, self.vector(torch.cat(biases)) if biases else None)
-
-    def gated_matrix(self, gate: Linear, up: Linear) -> Linear:
-        return self.matrix(gate, up)
-
-    def vector(self, weight: Tensor) -> Tensor:
-        packed = weight.to(self.device, self.dtype, copy=True)
-        self.bytes_packed += packed.nbytes
-        return packed
 
 
 class ReferenceNetwork:
@@ -113,7 +95,7 @@ class ReferenceRunner:
         return tick.states
 
     def _head(self, states: Tensor) -> Tensor:
-        return functional.linear(states, self._decoder.head.weight).float()
+        return project(states, self._decoder.head).float()
 
     def _page(self, page: int) -> Tensor:
         return self._cache[page] if page < len(self._cache) else self._host[page - len(self._cache)]
@@ -127,7 +109,7 @@ class ReferenceOps:
 
     def embed(self, table: Linear) -> Tensor:
         tokens = [token for segment in self.segments for token in segment.tokens]
-        return table.weight[[t if t >= 0 else self.previous_tokens[~t] for t in tokens]].float()
+        return look_up(table, [t if t >= 0 else self.previous_tokens[~t] for t in tokens])
 
     def add_norm(
         self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float
@@ -136,7 +118,7 @@ class ReferenceOps:
         return residual, _norm(residual, weight, eps).to(weight.dtype)
 
     def linear(self, x: Tensor, matrix: Linear) -> Tensor:
-        return functional.linear(x, matrix.weight, matrix.bias)
+        return project(x, matrix)
 
     def gated_linear(self, x: Tensor, matrix: Linear) -> Tensor:
         gate, up = self.linear(x, matrix).float().chunk(2, dim=-1)

@@ -1,21 +1,12 @@
 """The decoder of Llama, Mistral, Qwen2 and Qwen3, which differ only in their configs."""
 
-from typing import Generic, Protocol
+from typing import Generic
 
 import attrs
-import torch
 
 from callboard_runtime.models.config import DecoderConfig
-from callboard_runtime.models.ops import Attention, Linear, Matrix, Ops, Packer, Rows, Vector
-
-
-class Tensors(Protocol):
-    def __contains__(self, name: str) -> bool: ...
-
-    def stored_dtype(self) -> torch.dtype: ...
-
-    def read(self, name: str, *shape: int) -> torch.Tensor:
-        """The tensor, or a `ModelError` if it is missing or has another shape."""
+from callboard_runtime.models.ops import Attention, Matrix, Ops, Rows, Vector
+from callboard_runtime.models.weights import Linear, Packer, Tensors, read_linear, same_values
 
 
 @attrs.frozen
@@ -61,8 +52,7 @@ def load_decoder(
     queries, keys = config.heads * head_dim, config.kv_heads * head_dim
 
     def linear(name: str, outputs: int, inputs: int, biased: bool = False) -> Linear:
-        bias = tensors.read(f"{name}.bias", outputs) if biased else None
-        return Linear(tensors.read(f"{name}.weight", outputs, inputs), bias)
+        return read_linear(tensors, name, outputs, inputs, biased)
 
     def norm(name: str, size: int) -> Vector:
         return packer.vector(tensors.read(f"{name}.weight", size))
@@ -108,7 +98,7 @@ def load_decoder(
     # Like transformers, trust a stored head that differs from the embedding over the config.
     if not config.tied_head or (
         "lm_head.weight" in tensors
-        and not torch.equal(vocabulary("lm_head").weight, vocabulary("model.embed_tokens").weight)
+        and not same_values(vocabulary("lm_head").weight, vocabulary("model.embed_tokens").weight)
     ):
         head = packer.matrix(vocabulary("lm_head"))
     layers = [layer(index) for index in range(config.layers)]

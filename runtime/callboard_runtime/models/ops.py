@@ -7,22 +7,11 @@ once or is recorded to be replayed. So a model may pass them around, and never l
 from typing import Generic, Protocol, TypeVar
 
 import attrs
-import torch
 
 Rows = TypeVar("Rows")
 Matrix = TypeVar("Matrix")
 Vector = TypeVar("Vector")
-Matrix_co = TypeVar("Matrix_co", covariant=True)
 Matrix_contra = TypeVar("Matrix_contra", contravariant=True)
-Vector_co = TypeVar("Vector_co", covariant=True)
-
-
-@attrs.frozen
-class Linear:
-    """A projection as a checkpoint stores it."""
-
-    weight: torch.Tensor  # [outputs, inputs]
-    bias: torch.Tensor | None = None
 
 
 @attrs.frozen
@@ -39,17 +28,6 @@ class Attention(Generic[Vector]):
     query_norm: Vector | None
     key_norm: Vector | None
     eps: float
-
-
-class Packer(Protocol[Matrix_co, Vector_co]):
-    """Copies a checkpoint's tensors into the form and place that a back end computes with."""
-
-    def matrix(self, *parts: Linear) -> Matrix_co:
-        """Projections of one input, with their outputs side by side."""
-
-    def gated_matrix(self, gate: Linear, up: Linear) -> Matrix_co: ...
-
-    def vector(self, weight: torch.Tensor) -> Vector_co: ...
 
 
 class Ops(Protocol[Rows, Matrix_contra, Vector]):

@@ -14,7 +14,8 @@ from callboard_runtime.backends.footprint import host_footprint
 from callboard_runtime.engine.runner import Footprint, RunnerSettings
 from callboard_runtime.errors import ModelError
 from callboard_runtime.models.config import DecoderConfig
-from callboard_runtime.models.decoder import Decoder, Tensors, load_decoder
+from callboard_runtime.models.decoder import Decoder, load_decoder
+from callboard_runtime.models.weights import Tensors
 from callboard_runtime.scheduling.plan import Plan, Sampled
 from callboard_runtime.scheduling.steering import Steering
 

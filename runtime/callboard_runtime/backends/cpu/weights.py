@@ -13,7 +13,7 @@ from callboard_runtime.backends.cpu.kernels.records import CHUNK
 from callboard_runtime.backends.cpu.kernels.squeeze import CHUNK_STEPS, SQUEEZED_WORDS, squeeze
 from callboard_runtime.backends.cpu.kernels.tiles import PANEL
 from callboard_runtime.backends.cpu.memory import Arena, Array, address, round_up
-from callboard_runtime.models.ops import Linear
+from callboard_runtime.models.weights import Linear, dense
 
 
 @attrs.frozen
@@ -81,7 +81,7 @@ class PanelPacker:
     def _pack(self, parts: Sequence[Linear], columns: list[Array], outputs: int) -> Panels:
         """Put each part's rows into its columns, which ascend."""
         width, inputs = round_up(int(columns[-1][-1]) + 1, PANEL), parts[0].weight.shape[1]
-        sources = [self._as_words(part.weight) for part in parts]
+        sources = [self._as_words(dense(part.weight)) for part in parts]
         count, steps = width // PANEL, sources[0].shape[1]
         bias = None if parts[0].bias is None else self.arena.zeros(width, np.float32)
         for part, places in zip(parts, columns, strict=True):

@@ -5,7 +5,7 @@ import os
 import torch
 
 from callboard_runtime.backends.cuda.gpu_lane import free_gpu_bytes
-from callboard_runtime.backends.reference import TorchPacker
+from callboard_runtime.backends.reference_weights import TorchPacker
 from callboard_runtime.engine.runner import Footprint
 from callboard_runtime.models.config import DecoderConfig
 from callboard_runtime.models.decoder import load_decoder

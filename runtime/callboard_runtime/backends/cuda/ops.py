@@ -13,7 +13,8 @@ from callboard_runtime.backends.cuda.products import cublas_product, suits_cubla
 from callboard_runtime.backends.cuda.sizes import power_of_two, tiles
 from callboard_runtime.backends.cuda.tape import Tape, launch
 from callboard_runtime.backends.cuda.workspace import Workspace
-from callboard_runtime.models.ops import Attention, Linear
+from callboard_runtime.models.ops import Attention
+from callboard_runtime.models.weights import Linear, dense
 
 _ROW_TILE = 1024
 
@@ -36,7 +37,9 @@ class RecordingOps:
     def embed(self, table: Linear) -> Tensor:
         width = table.weight.shape[1]
         out = self.workspace.rows("residual", torch.float32, self.batch.shape.rows, width)
-        self._by_tile(kernels.embed, (table.weight, self.batch.tokens, self.previous_results), out)
+        self._by_tile(
+            kernels.embed, (dense(table.weight), self.batch.tokens, self.previous_results), out
+        )
         self.tape.append(self.attention.locate_rows())
         return out
 

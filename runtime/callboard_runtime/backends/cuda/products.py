@@ -9,7 +9,7 @@ from torch import Tensor
 from callboard_runtime.backends.cuda.kernels.products import multiply
 from callboard_runtime.backends.cuda.sizes import tiles
 from callboard_runtime.backends.cuda.tape import Launch, launch
-from callboard_runtime.models.ops import Linear
+from callboard_runtime.models.weights import Linear, dense
 
 FEW_ROWS = 16
 SOME_ROWS = 128
@@ -38,7 +38,7 @@ def suits_cublas(rows: int, matrix: Linear, gated: bool) -> bool:
 
 
 def cublas_product(x: Tensor, matrix: Linear, out: Tensor) -> partial[Tensor]:
-    return partial(torch.mm, x, matrix.weight.T, out=out)
+    return partial(torch.mm, x, dense(matrix.weight).T, out=out)
 
 
 def triton_product(

@@ -20,7 +20,7 @@ from callboard_runtime.backends.cuda.transfers import Upload
 from callboard_runtime.backends.cuda.workspace import Workspace
 from callboard_runtime.engine.runner import RunnerSettings
 from callboard_runtime.models.decoder import Decoder
-from callboard_runtime.models.ops import Linear
+from callboard_runtime.models.weights import Linear
 
 SPARE_WORDS = 2**18
 """The room that an upload starts with for page tables or for steering."""

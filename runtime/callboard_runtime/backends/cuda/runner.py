@@ -19,12 +19,12 @@ from callboard_runtime.backends.cuda.lane import InterpreterLane, Lane
 from callboard_runtime.backends.cuda.outputs import decode_results, encode_outputs
 from callboard_runtime.backends.cuda.program import Program
 from callboard_runtime.backends.cuda.sampler import ALTERNATIVES_SIZE, RESULT_SIZE
-from callboard_runtime.backends.reference import TorchPacker
+from callboard_runtime.backends.reference_weights import TorchPacker
 from callboard_runtime.engine.runner import Footprint, RunnerSettings
 from callboard_runtime.errors import InvalidRequest, ModelError
 from callboard_runtime.models.config import DecoderConfig
-from callboard_runtime.models.decoder import Decoder, Tensors, load_decoder
-from callboard_runtime.models.ops import Linear
+from callboard_runtime.models.decoder import Decoder, load_decoder
+from callboard_runtime.models.weights import Linear, Tensors
 from callboard_runtime.scheduling.plan import Plan, Sampled
 from callboard_runtime.scheduling.steering import Steering
 

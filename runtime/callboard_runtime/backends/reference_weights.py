@@ -1,0 +1,52 @@
+"""Weights as torch tensors, plain or quantised, and what plain torch does with them."""
+
+import attrs
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from callboard_runtime.models.blocks import Blocks, concatenate
+from callboard_runtime.models.weights import Linear, Weight, all_blocks, dense
+
+_WIDENED_AT_ONCE = 2**22
+
+
+@attrs.define
+class TorchPacker:
+    device: torch.device
+    dtype: torch.dtype
+    bytes_packed: int = 0
+
+    def matrix(self, *parts: Linear) -> Linear:
+        biases = [part.bias for part in parts if part.bias is not None]
+        weight: Weight
+        if blocks := all_blocks(parts):
+            weight = concatenate(blocks).map(lambda array: array.to(self.device))
+        else:
+            weight = torch.cat([dense(part.weight) for part in parts]).to(self.device, self.dtype)
+        self.bytes_packed += weight.nbytes
+        return Linear(weight, self.vector(torch.cat(biases)) if biases else None)
+
+    def gated_matrix(self, gate: Linear, up: Linear) -> Linear:
+        return self.matrix(gate, up)
+
+    def vector(self, weight: Tensor) -> Tensor:
+        packed = weight.to(self.device, self.dtype, copy=True)
+        self.bytes_packed += packed.nbytes
+        return packed
+
+
+def project(x: Tensor, matrix: Linear) -> Tensor:
+    """`x @ weight.T + bias`, in the type of `x`."""
+    weight = matrix.weight
+    if not isinstance(weight, Blocks):
+        return functional.linear(x, weight, matrix.bias)
+    size = max(1, _WIDENED_AT_ONCE // weight.inputs)
+    slices = (weight[row : row + size].widen() for row in range(0, len(weight), size))
+    product = torch.cat([functional.linear(x.float(), part) for part in slices], dim=-1)
+    return (product if matrix.bias is None else product + matrix.bias).to(x.dtype)
+
+
+def look_up(table: Linear, tokens: list[int]) -> Tensor:
+    """A matrix's rows, in float32."""
+    return dense(table.weight[tokens]).float()
