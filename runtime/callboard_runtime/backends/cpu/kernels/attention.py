@@ -78,7 +78,7 @@ def _visible_to_any(op: Record, block: Record, of_sinks: bool) -> tuple[int, int
 def _list_pages(
     pages: Pointer, op: Record, tick: Record, unit: int, of_sinks: bool, position: int
 ) -> None:
-    """Find the pages of the first span from `position` on. Visible ones stand in for the rest."""
+    """Find the pages of the first span from `position` on. Visible ones stand in for others."""
     head, found = split_unit(tick, unit)
     block = found[0]
     first, end = _visible_to_any(op, block, of_sinks)
