@@ -15,8 +15,8 @@ from callboard_runtime.engine.guide import (
 )
 from callboard_runtime.parts import ModelParts
 from callboard_runtime.scheduling.jobs import Job
-from callboard_runtime.text.grammars import Shape
 from callboard_runtime.text.messages import normalize_tools
+from callboard_runtime.text.shapes import Shape
 
 _ANSWER_CONSTRAINTS = ("json_object", "json_schema", "regex", "grammar")
 CONSTRAINTS = frozenset({*_ANSWER_CONSTRAINTS, "tools"})
@@ -45,8 +45,8 @@ def shape_of(parts: ModelParts, encoded: Encoded, options: Mapping[str, Any]) ->
         grammar=options.get("grammar"),
         call_format=parts.chat.call_format if functions and parts.chat else None,
         functions=tuple(functions),
-        min_calls=int(choice != "auto"),
-        single_call=named,
+        must_call=choice != "auto",
+        single_call=named or not options.get("parallel_tool_calls", True),
     )
 
 
@@ -75,7 +75,9 @@ def build_guide(
         rules["budget"] = ReasoningBudget(tokenizer, shape.phase, options["reasoning_budget"])
     if shape.constrains_answer or shape.call_format:
         names = _constraints_in(options) + (["tools"] if shape.call_format else [])
-        matcher = parts.grammars.matcher(shape, " or ".join(names))
+        # A ban may rule out the one token that the tokenizer would have used.
+        usual_tokens = not {"allowed", "bad_words"} & rules.keys() and not options.get("logit_bias")
+        matcher = parts.grammars.matcher(shape, " or ".join(names), usual_tokens)
         rules["grammar"] = Grammar(matcher, parts.grammars.eos_token)
     if "logits_processor" in options:
         rules["processor"] = options["logits_processor"]

@@ -1,47 +1,67 @@
 """Has a small model guess the drafts of a plan.
 
 It computes every token that the main model does, in a cache of its own with the same page ids. So
-prefix hits, copies and retraction hold for both. It also draws with the same noise, which makes it
-agree with the main model as often as their distributions allow.
+prefix hits, copies and retraction hold for both. It also draws with the same noise and steering,
+which makes it agree with the main model as often as their distributions allow.
 """
+
+import contextlib
 
 import attrs
 
 from callboard_runtime.engine.runner import Runner
 from callboard_runtime.scheduling.plan import Plan, Segment
+from callboard_runtime.scheduling.steering import Steering
 
 
 def fill_drafts(runner: Runner, plan: Plan) -> None:
     """Overwrite the placeholders that stand for drafts in the plan's segments."""
-    known = [len(segment.tokens) - max(0, segment.draws - 1) for segment in plan.segments]
-    spans = [(segment, 0, end) for segment, end in zip(plan.segments, known, strict=True)]
+    steps = [(segment, _known_part(segment)) for segment in plan.segments]
     copies = plan.copies
-    # The last round guesses nothing. It caches the last draft, in case that is accepted.
-    while spans:
-        guesses = _guess(runner, spans, copies)
+    while steps:
+        guesses = _guess(runner, steps, copies)
         following = []
-        for (segment, _, end), guess in zip(spans, guesses, strict=True):
-            if end < len(segment.tokens):
-                segment.tokens[end] = guess
-                following.append((segment, end, end + 1))
-        spans, copies = following, []
+        for (segment, part), guess in zip(steps, guesses, strict=True):
+            position = part.start + len(part.tokens)
+            index = position - segment.start
+            if index < len(segment.tokens):
+                segment.tokens[index] = guess
+                if index + 1 < len(segment.tokens) or not _catches_up(segment):
+                    following.append((segment, attrs.evolve(part, start=position, tokens=[guess])))
+        steps, copies = following, []
+
+
+def _catches_up(segment: Segment) -> bool:
+    """Whether a round's last draft is left for the next round to cache, which saves a whole pass.
+
+    Under a window, the pages that it attends to may be gone by then.
+    """
+    return segment.sequence.job.window is None
+
+
+def _known_part(segment: Segment) -> Segment:
+    start, tokens = segment.start, segment.tokens[: len(segment.tokens) - max(0, segment.draws - 1)]
+    if segment.draws > 1 and start and _catches_up(segment):
+        start, tokens = start - 1, [segment.sequence.tokens[start - 1], *tokens]
+    return attrs.evolve(segment, start=start, tokens=tokens, targets=[], draws=1)
 
 
 def _guess(
-    runner: Runner, spans: list[tuple[Segment, int, int]], copies: list[tuple[int, int]]
+    runner: Runner, steps: list[tuple[Segment, Segment]], copies: list[tuple[int, int]]
 ) -> list[int]:
-    """Compute a span of each segment's tokens, and draw the token that follows it."""
-    segments = [
-        attrs.evolve(
-            segment,
-            start=segment.start + first,
-            tokens=segment.tokens[first:end],
-            first_output=output,
-            targets=[],
-            draws=1,
-        )
-        for output, (segment, first, end) in enumerate(spans)
-    ]
-    runner.launch(Plan(segments, copies, sum(len(s.tokens) for s in segments), len(segments)))
-    runner.sample({})
+    """Compute a part of each segment, and draw the token that follows it."""
+    parts = [part for _, part in steps]
+    for output, part in enumerate(parts):
+        part.first_output = output
+    runner.launch(Plan(parts, copies, sum(len(part.tokens) for part in parts), len(parts)))
+    runner.sample({part.first_output: _steering_after(part, whole) for whole, part in steps})
     return runner.collect().tokens
+
+
+def _steering_after(part: Segment, segment: Segment) -> Steering:
+    unguessed = segment.start + len(segment.tokens) - part.start - len(part.tokens)
+    if segment.sequence.guide and unguessed:
+        # A guide that fails will do so again for the main model, and end its request then.
+        with contextlib.suppress(Exception):
+            return segment.sequence.guide.steer(segment.drafts[:-unguessed], lambda: None)[-1]
+    return Steering()

@@ -11,12 +11,14 @@ import attrs
 
 from callboard_runtime.scheduling.steering import Edits, Steering, allows, mask_bytes
 from callboard_runtime.text.reasoning import CLOSE, Phase, ReasoningSplitter
+from callboard_runtime.text.reply import Characters
 from callboard_runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 MAX_BAD_WORD_TOKENS = 256
+_LONGEST_CHARACTER = 4
 
 
 def _set_bits(mask: bytearray, tokens: Iterable[int], allowed: bool) -> None:
@@ -29,6 +31,10 @@ def mask_of(tokens: Iterable[int], vocab_size: int) -> bytes:
     mask = bytearray(mask_bytes(vocab_size))
     _set_bits(mask, tokens, allowed=True)
     return bytes(mask)
+
+
+def _is_empty(mask: bytearray) -> bool:
+    return mask == bytes(len(mask))
 
 
 def _intersect(first: bytes | bytearray, second: bytes | bytearray) -> bytearray:
@@ -100,29 +106,30 @@ class ReasoningBudget:
 
     def __init__(self, tokenizer: Tokenizer, phase: Phase, budget: int) -> None:
         self._tokenizer = tokenizer
+        self._characters = Characters(tokenizer, spell_tags=True, drop_space=False)
         self._splitter = ReasoningSplitter(phase)
         self._left = budget
-        single = tokenizer.id_of(CLOSE)
-        self._closing = tokenizer.encode(CLOSE) if single is None else [single]
 
     def copy(self) -> Self:
         twin = copy.copy(self)
-        twin._splitter = self._splitter.copy()
+        twin._characters, twin._splitter = copy.copy(self._characters), self._splitter.copy()
         return twin
 
     @property
     def due(self) -> int | None:
-        """The token that has to come next, if any."""
-        spent = self._splitter.phase is Phase.REASONING and self._left <= 0
-        return self._closing[0] if spent else None
+        """The token that has to come next, if any. A character that has begun may end first."""
+        grace = _LONGEST_CHARACTER - 1 if self._characters.undecoded else 0
+        if self._splitter.phase is not Phase.REASONING or self._left + grace > 0:
+            return None
+        rest = self._splitter.rest_of_closing
+        pieces = [CLOSE, *(rest[:n] for n in range(len(rest), 0, -1)), f"<0x{ord(rest[0]):02X}>"]
+        return next(token for token in map(self._tokenizer.id_of, pieces) if token is not None)
 
     def push(self, token: int) -> None:
-        if token == self.due:
-            self._closing = self._closing[1:]
         if self._splitter.phase is Phase.REASONING:
             self._left -= 1
         if self._splitter.phase is not Phase.ANSWER:
-            self._splitter.feed(self._tokenizer.token_bytes(token).decode("latin-1"))
+            self._splitter.feed(self._characters.decode(token))
 
 
 @attrs.define
@@ -132,15 +139,33 @@ class Grammar:
     matcher: LLMatcher
     eos_token: int
 
-    def mask(self, stop_tokens: Iterable[int]) -> bytearray:
+    def mask(self, vocab_size: int, stop_tokens: Iterable[int], may_stop: bool) -> bytearray:
         mask = bytearray(self.matcher.compute_bitmask())
         if self.matcher.is_error():
-            raise RuntimeError(f"the grammar failed: {self.matcher.get_error():.300}")
-        if allows(mask, self.eos_token):
-            _set_bits(mask, [self.eos_token], allowed=False)
-            exhausted = mask.count(0) == len(mask)
-            _set_bits(mask, [self.eos_token] if exhausted else stop_tokens, allowed=True)
+            raise GrammarFailed(f"the grammar failed: {self.matcher.get_error():.300}")
+        del mask[mask_bytes(vocab_size) :]  # llguidance keeps a spare bit past the vocabulary.
+        may_end = allows(mask, self.eos_token)
+        _set_bits(mask, [self.eos_token], allowed=False)
+        if may_end and _is_empty(mask):
+            _set_bits(mask, [self.eos_token], allowed=True)
+        elif not may_stop:
+            # A stop token may also be text, and even the only text that the grammar allows.
+            without_stops = mask.copy()
+            _set_bits(without_stops, stop_tokens, allowed=False)
+            return mask if _is_empty(without_stops) else without_stops
+        elif may_end:
+            _set_bits(mask, stop_tokens, allowed=True)
         return mask
+
+    def ends_with(self, token: int, is_stop_token: bool) -> bool:
+        """Follow a token, and tell whether nothing can come after it."""
+        if is_stop_token and token == self.eos_token:
+            return False
+        return bool(self.matcher.try_consume_tokens([token])) and self.matcher.is_stopped()
+
+
+class GrammarFailed(RuntimeError):
+    """The grammar has come to a dead end, or to one of llguidance's limits."""
 
 
 @attrs.define
@@ -170,7 +195,10 @@ class ChoiceGuide:
                 # Rows after a draft that cannot be drawn are never used.
                 if not allows(steps[-1].mask, draft) or trial.advance([draft]) or trial._over:
                     break
-                steps.append(trial._steering())
+                try:
+                    steps.append(trial._steering())
+                except GrammarFailed:  # That ends the request only if this draft is accepted.
+                    steps.append(Steering(mask=mask_of([], self.vocab_size)))
         return steps
 
     def advance(self, tokens: list[int]) -> int | None:
@@ -184,7 +212,7 @@ class ChoiceGuide:
                 self.penalties.push(token)
             if self.budget:
                 self.budget.push(token)
-            if self.grammar and self._ends_grammar(self.grammar, token):
+            if self.grammar and self.grammar.ends_with(token, is_stop_token=self._over):
                 self._over = True
                 return count
         return None
@@ -199,15 +227,11 @@ class ChoiceGuide:
             grammar=grammar,
         )
 
-    def _ends_grammar(self, grammar: Grammar, token: int) -> bool:
-        if token in self.stop_tokens:
-            return False
-        # Only a row that came out non-finite gives a token that the mask forbade.
-        return grammar.matcher.consume_token(token) and grammar.matcher.is_stopped()
-
     def _steering(self) -> Steering:
         may_stop = self.tokens_before_stop <= 0
-        mask = self.grammar.mask(self.stop_tokens if may_stop else ()) if self.grammar else None
+        mask = None
+        if self.grammar:
+            mask = self.grammar.mask(self.vocab_size, self.stop_tokens, may_stop)
         if self.budget and (due := self.budget.due) is not None and allows(mask, due):
             return Steering(mask=mask_of([due], self.vocab_size))
         if self.allowed is not None:

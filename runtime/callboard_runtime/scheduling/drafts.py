@@ -1,15 +1,14 @@
 """Guesses at a sequence's next tokens. A wrong guess costs a row, and never changes the output."""
 
-from array import array
+import math
 from typing import Protocol
 
 import attrs
 
 from callboard_runtime.scheduling.jobs import Sequence
 
-MAX_DRAFTS = 15
-_TOKEN_BYTES = array("i").itemsize
-_LOOKBACK_BYTES = 16_384 * _TOKEN_BYTES
+MAX_DRAFTS = 23
+_LOOKBACK = 16_384
 _LONGEST_MATCH = 24
 _STALL_COST = 0.06
 """A tick with drafts cannot overlap the next one. This is what that loses, in tokens."""
@@ -37,10 +36,17 @@ def _break_even(batch: int, free_rows: int) -> float:
 
 @attrs.define
 class _History:
-    tokens: bytearray = attrs.Factory(bytearray)
+    recent: str = ""
+    """A character for each token, since `str.rfind` is the fastest search at hand."""
     length: int = 0
     doubt: float = 2.0
-    """A match of `m` tokens is expected to go on with probability `m / (m + doubt)`."""
+    """A match of `m` tokens is expected to go on at odds of `m - 0.5` to `doubt`."""
+
+    def chance(self, matched: int) -> float:
+        return (matched - 0.5) / (matched - 0.5 + self.doubt)
+
+    def shortest_match(self, chance: float) -> int:
+        return math.ceil(self.doubt * chance / (1 - chance) + 0.5)
 
 
 class NgramDrafter:
@@ -59,25 +65,23 @@ class NgramDrafter:
         history = self._update(sequence)
         # A draw in flight has to be guessed too, though it takes no row.
         skip = sequence.pending
-        shortest = max(2, int(history.doubt * needed / (1 - needed)) + 1)
-        matched, source = _find_match(history.tokens, shortest)
+        matched, period = _find_match(history.recent, history.shortest_match(needed))
         if not matched:
             return []
-        source += history.length - len(history.tokens) // _TOKEN_BYTES
         count, chance = 0, 1.0
         while count < limit + skip:
-            chance *= (matched + count) / (matched + count + history.doubt)
+            chance *= history.chance(matched + count)
             if chance < needed:
                 break
             count += 1
         # A match close behind is a repeat, and goes on by repeating.
-        period = history.length - source
+        source = history.length - period
         return [sequence.tokens[source + i % period] for i in range(skip, count)]
 
     def observe(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         history = self._histories[sequence]
-        doubt = history.doubt * 0.85**accepted * (1.25 if accepted < drafted else 1)
-        history.doubt = min(max(doubt, 0.5), 12.0)
+        doubt = history.doubt * 0.85**accepted * (1.1 if accepted < drafted else 1)
+        history.doubt = min(max(doubt, 1.0), 12.0)
 
     def forget(self, sequence: Sequence) -> None:
         self._histories.pop(sequence, None)
@@ -86,21 +90,20 @@ class NgramDrafter:
         history = self._histories.get(sequence)
         if history is None:
             history = self._histories[sequence] = _History()
-        history.tokens += array("i", sequence.tokens[history.length :])
+        new = sequence.tokens[max(history.length, len(sequence.tokens) - _LOOKBACK) :]
+        history.recent = (history.recent + "".join([chr(t & 0xFFFFF) for t in new]))[-_LOOKBACK:]
         history.length = len(sequence.tokens)
-        del history.tokens[:-_LOOKBACK_BYTES]
         return history
 
 
-def _find_match(tokens: bytearray, shortest: int) -> tuple[int, int]:
-    """The length of a long earlier copy of the ending, and the index of the token after it."""
+def _find_match(tokens: str, shortest: int) -> tuple[int, int]:
+    """The length of a long earlier copy of the ending, and how far back it lies."""
     best, length = (0, 0), shortest
     while length <= _LONGEST_MATCH:
-        ending = tokens[-length * _TOKEN_BYTES :]
-        offset = tokens.rfind(ending, 0, len(tokens) - _TOKEN_BYTES)
+        offset = tokens.rfind(tokens[-length:], 0, -1)
         if offset < 0:
             break
-        best = length, offset // _TOKEN_BYTES + length
+        best = length, len(tokens) - length - offset
         length += (length + 1) // 2
     return best
 
@@ -116,9 +119,13 @@ class ModelDrafter:
         self._acceptance: dict[Sequence, float] = {}
 
     def propose(self, sequence: Sequence, limit: int, batch: int) -> list[int]:
-        needed = _break_even(batch, self._free_rows) + self._relative_cost
+        needed = _break_even(batch, self._free_rows)
         acceptance = self._acceptance.get(sequence, 0.8)
-        count = sum(acceptance**depth >= needed for depth in range(1, limit + 1))
+        # The first draft needs no pass of its own: the draft model has to keep up in any case.
+        count = sum(
+            acceptance**depth >= needed + (depth > 1) * self._relative_cost
+            for depth in range(1, limit + 1)
+        )
         # Hope creeps back while nothing is drafted, or a bad stretch would end drafting for good.
         self._acceptance[sequence] = acceptance if count else min(0.9, acceptance + 0.01)
         return [0] * count

@@ -1,7 +1,9 @@
-"""Takes tool calls out of an answer as it arrives. `grammars` makes sure that they are well formed.
+"""Takes tool calls out of an answer as it arrives. `shapes` makes sure that they are well formed.
 
 Hermes:   text <tool_call> {"name": "f", "arguments": {...}} </tool_call> text ...
-Llama 3:  {"name": "f", "parameters": {...}}            as the whole answer
+Llama 3:  {"name": "f", "parameters": {...}}     as the whole answer, perhaps after <|python_tag|>
+
+A constrained answer may hold any text, so beside one a call has to come first, and with its tag.
 """
 
 import enum
@@ -10,11 +12,12 @@ from collections.abc import Callable
 
 import attrs
 
-from callboard_runtime.text.markers import WHITESPACE, Scanner
+from callboard_runtime.text.markers import GAP, MAX_GAP, Scanner, skip_gap
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
-LLAMA_OPENING = r'[ \t\r\n]*\{[ \t\r\n]*"name"'
-_MAY_OPEN = re.compile(r'[ \t\r\n]*(\{[ \t\r\n]*("(n(a(me?)?)?)?)?)?')
+PYTHON_TAG = "<|python_tag|>"
+CALL_START = rf'{GAP}\{{{GAP}"name"'
+_PART_OF_CALL_START = re.compile(rf'{GAP}(\{{{GAP}("(n(a(me?)?)?)?)?)?')
 _HEAD = re.compile(r'"name"\s*:\s*"([^"]+)"\s*,\s*"\w+"\s*:\s*(?=\{)')
 
 
@@ -26,9 +29,10 @@ class CallFormat(enum.Enum):
 
     @classmethod
     def of_template(cls, source: str) -> "CallFormat | None":
-        if "tools" not in source:
+        # Some templates use the same tags around arguments that are not JSON.
+        if "tools" not in source or "<function=" in source or "<arg_key>" in source:
             return None
-        if OPEN in source and "<function=" not in source and "<arg_key>" not in source:
+        if OPEN in source:
             return cls.HERMES
         return cls.LLAMA3 if "<|start_header_id|>" in source and "parameters" in source else None
 
@@ -55,13 +59,17 @@ def add_fragments(calls: list[ToolCall], fragments: list[ToolCall]) -> None:
 class CallSplitter:
     """A state machine. Each state takes what it can of the text, and returns the rest."""
 
-    def __init__(self, call_format: CallFormat, id_prefix: str) -> None:
+    def __init__(self, call_format: CallFormat, id_prefix: str, constrained: bool) -> None:
+        hermes = call_format is CallFormat.HERMES
         self._id_prefix = id_prefix
+        self._tag = OPEN if hermes else PYTHON_TAG
+        self._needs_tag = constrained
         self._state: Callable[[str], str] = (
-            self._before_call if call_format is CallFormat.HERMES else self._at_start
+            self._before_call if hermes and not constrained else self._at_start
         )
         self._opener, self._closer = Scanner([OPEN], trim=True), Scanner([CLOSE])
-        self._held = ""
+        self._start = self._head = ""
+        self._gap = 0
         self._call = ToolCall(-1, "", "", "")
         self._depth, self._in_string, self._escaped = 0, False, False
         self._content = ""
@@ -74,15 +82,22 @@ class CallSplitter:
             text = self._state(text)
         return self._content, self._fragments
 
+    @property
+    def held(self) -> str:
+        """Text that is content unless a call turns out to begin in it."""
+        return self._start + self._opener.held
+
     def flush(self) -> str:
-        return self._held if self._state == self._at_start else self._opener.flush()
+        start, self._start = self._start, ""
+        return start + self._opener.flush()
 
     def _at_start(self, text: str) -> str:
-        text, self._held = self._held + text, ""
-        if re.match(LLAMA_OPENING, text):
+        text, self._start = self._start + text, ""
+        bare = not self._needs_tag
+        if text.startswith(self._tag) or (bare and re.match(CALL_START, text)):
             self._state = self._in_head
-        elif _MAY_OPEN.fullmatch(text):
-            text, self._held = "", text
+        elif self._tag.startswith(text) or (bare and _PART_OF_CALL_START.fullmatch(text)):
+            text, self._start = "", text
         else:
             self._state = self._in_plain_answer
         return text
@@ -92,6 +107,7 @@ class CallSplitter:
         return ""
 
     def _before_call(self, text: str) -> str:
+        text, self._gap = skip_gap(text, self._gap)
         content, opened, rest = self._opener.feed(text)
         self._content += content
         if opened:
@@ -99,12 +115,12 @@ class CallSplitter:
         return rest
 
     def _in_head(self, text: str) -> str:
-        self._held += text
-        if not (head := _HEAD.search(self._held)):
+        self._head += text
+        if not (head := _HEAD.search(self._head)):
             return ""
         index = self._call.index + 1
         self._call = ToolCall(index, f"{self._id_prefix}{index}", head[1], "")
-        rest, self._held, self._state = self._held[head.end() :], "", self._in_arguments
+        rest, self._head, self._state = self._head[head.end() :], "", self._in_arguments
         return rest
 
     def _in_arguments(self, text: str) -> str:
@@ -127,10 +143,5 @@ class CallSplitter:
     def _in_tail(self, text: str) -> str:
         _, closed, rest = self._closer.feed(text)
         if closed:
-            self._state = self._after_call
+            self._state, self._gap = self._before_call, MAX_GAP
         return rest
-
-    def _after_call(self, text: str) -> str:
-        if text := text.lstrip(WHITESPACE):
-            self._state = self._before_call
-        return text
