@@ -13,7 +13,7 @@ import attrs
 from callboard.errors import InvalidRequest
 from callboard.guides import CONSTRAINTS, build_guide, shape_of
 from callboard.options import check_options
-from callboard.prompts import Encoded, check_token_ids, encode_prompt, is_token_ids
+from callboard.prompts import Encoded, check_token_ids, encode_prompt, is_token_ids, too_long
 from callboard_runtime.parts import ModelParts
 from callboard_runtime.scheduling.jobs import Job
 from callboard_runtime.scheduling.plan import PAGE_SIZE, Sampling
@@ -119,10 +119,7 @@ class Admission:
         asked: int = options.get("max_tokens", ENDLESS)
         if job.window is None:
             if length + (asked > 0) > context:
-                raise InvalidRequest(
-                    f"the prompt is too long: its {length} tokens leave no room "
-                    f"in the context of {context}"
-                )
+                raise InvalidRequest(too_long(f"{length} tokens", context))
             asked = min(asked, context - length)
         elif job.window.budget > context:
             raise InvalidRequest(f"window: the budget exceeds the context of {context} tokens")

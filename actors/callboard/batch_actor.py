@@ -92,6 +92,8 @@ class BatchActor:
         try:
             while True:
                 await self._mailbox.wait()
+                if self._tasks is None:  # Closed between being woken and getting to run.
+                    return
                 messages = self._mailbox.take()
                 for message in messages:
                     if isinstance(message, TickResult):

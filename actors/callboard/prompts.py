@@ -33,7 +33,7 @@ def is_token_ids(prompt: Any) -> bool:
 def encode_prompt(
     parts: ModelParts, prompt: Any, options: Mapping[str, Any], max_length: int | None
 ) -> Encoded:
-    """Text that is sure to exceed `max_length` tokens is refused without being tokenized."""
+    """A prompt that is sure to exceed `max_length` tokens is refused without being read."""
     if isinstance(prompt, Encoded):
         return prompt
     if hasattr(prompt, "tolist"):
@@ -47,6 +47,8 @@ def encode_prompt(
         tokenizer = parts.require_tokenizer("a text prompt")
         encoded = Encoded(tokenizer.encode(prompt, add_special_tokens=True))
     elif is_token_ids(prompt):
+        if max_length is not None and len(prompt) > max_length:
+            raise InvalidRequest(too_long(f"{len(prompt)} tokens", max_length))
         encoded = Encoded(prompt)
     else:
         kind = type(prompt).__name__
@@ -93,7 +95,8 @@ def _refuse_hopeless(parts: ModelParts, text: str, max_length: int | None) -> No
     if max_length is None or parts.tokenizer is None or len(text) <= 8 * max_length:
         return
     if len(text) > max_length * parts.tokenizer.longest_token:
-        raise InvalidRequest(
-            f"the prompt is too long: {len(text)} characters cannot fit "
-            f"the context of {max_length} tokens"
-        )
+        raise InvalidRequest(too_long(f"{len(text)} characters", max_length))
+
+
+def too_long(size: str, context_length: int) -> str:
+    return f"the prompt is too long: its {size} leave no room in the context of {context_length} tokens"

@@ -14,6 +14,16 @@ from callboard_runtime.scheduling.plan import Plan
 
 T = TypeVar("T")
 
+_HOPS = 12
+"""Enough turns of the event loop for a token to reach its reader."""
+
+
+async def _settle() -> None:
+    # On asyncio, a first look that finds a task awake costs a tenth of a second.
+    for _ in range(_HOPS):
+        await anyio.lowlevel.checkpoint()
+    await anyio.wait_all_tasks_blocked()
+
 
 class Pacing:
     def __init__(self, tick_seconds: float, manual: bool) -> None:
@@ -29,13 +39,13 @@ class Pacing:
     async def step(self, ticks: int) -> None:
         if not self._manual:
             raise RuntimeError("step() is for a ScriptedModel with manual=True")
-        await anyio.wait_all_tasks_blocked()
+        await _settle()
         for _ in range(ticks):
             self._go.ring()
-            await anyio.wait_all_tasks_blocked()
+            await _settle()
             if self._tick_seconds:
                 await anyio.sleep(self._tick_seconds)
-                await anyio.wait_all_tasks_blocked()
+                await _settle()
 
 
 class LoopDriver:

@@ -25,6 +25,8 @@ NOT_FINITE = -1
 _VOCAB_SIZE = 4096
 _LOGPROB = -0.5
 _OTHER_LOGPROB = -10.0
+_STAND_INS = sorted(range(_VOCAB_SIZE), key=lambda token: token <= ord(" ") or token == ord("<"))
+"""Whitespace and the start of a tag come last, since they would never get to an answer."""
 
 
 class ScriptedModel(Model):
@@ -165,8 +167,7 @@ class _ScriptedRunner:
 
 
 def _nearest_allowed(token: int, steering: Steering | None) -> int:
-    """The scripted token, or if a mask forbids it the first allowed one from "!" on."""
+    """The scripted token, or a stand-in if a mask forbids it."""
     if steering is None or steering.mask is None:
         return token
-    candidates = itertools.chain([token], range(ord("!"), _VOCAB_SIZE), range(ord("!")))
-    return next((t for t in candidates if allows(steering.mask, t)), NOT_FINITE)
+    return next((t for t in itertools.chain([token], _STAND_INS) if allows(steering.mask, t)), NOT_FINITE)

@@ -126,8 +126,8 @@ class Scheduler:
         """Plan the tokens up to `goal`, or as many as fit. Return whether that was all of them."""
         job, start = sequence.job, sequence.computed
         budget = self.limits.max_batch_tokens - plan.rows
-        end = self._find_pages(sequence, min(goal, start + budget)) if budget else start
-        if end == start:
+        end = self._find_pages(sequence, min(goal, start + budget)) if budget else None
+        if end is None:
             return False
         tokens = [~sequence.pending_output] if sequence.pending else sequence.tokens[start:end]
         draws = int(end >= len(sequence.tokens))
@@ -159,8 +159,8 @@ class Scheduler:
         job.last_planned = self.roster.tick
         return end == goal
 
-    def _find_pages(self, sequence: Sequence, end: int) -> int:
-        """Get pages for the tokens up to `end`. Return how far the sequence can really go."""
+    def _find_pages(self, sequence: Sequence, end: int) -> int | None:
+        """Get pages for the tokens up to `end`. Return how far the sequence can go, if at all."""
         job, cache, roster = sequence.job, self.cache, self.roster
         if job.window is not None:
             cache.slide(sequence, job.window)
@@ -177,7 +177,7 @@ class Scheduler:
                 roster.retract(job)
             elif not job.in_flight:
                 self._fail(roster.outgrown(job))
-        return sequence.computed
+        return None
 
     def _draft(self, sequence: Sequence, end: int, budget: int) -> list[int]:
         job, batch = sequence.job, len(self.roster.running)
