@@ -27,6 +27,10 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 """What transformers assumes for a key that a config of each family leaves out."""
 
+_WRAPPERS = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text"}
+"""Multimodal families, and the family of the text model that each holds."""
+FAMILIES = frozenset(_DEFAULTS) | {name for name, text in _WRAPPERS.items() if text in _DEFAULTS}
+
 _ONLY_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "quantization_config": (),
@@ -70,6 +74,21 @@ class DecoderConfig:
     @property
     def cached_values_per_token(self) -> int:
         return 2 * self.layers * self.kv_heads * self.head_dim
+
+
+def text_config(written: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The text model's own config, which a multimodal checkpoint nests in its."""
+    family = _WRAPPERS.get(str(written.get("model_type")))
+    if family is None:
+        return written
+    if not isinstance(nested := written.get("text_config") or {}, dict):
+        raise ModelError(f"config.json: text_config must be an object, not {nested!r}")
+    inherited = ("architectures", "quantization_config", "tie_word_embeddings")
+    return (
+        nested
+        | {key: written[key] for key in inherited if written.get(key)}
+        | {"model_type": family}
+    )
 
 
 def parse_config(written: Mapping[str, Any]) -> DecoderConfig:
