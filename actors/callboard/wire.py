@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Mapping
 from itertools import accumulate
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 from callboard import InvalidRequest, Options, SinkWindow
 
@@ -23,7 +23,7 @@ def parse_object(data: bytes) -> dict[str, Any]:
     """A JSON object. One past the limits is refused before any of it is built."""
     _check_structure(data)
     try:
-        value = json.loads(data.decode("utf-8-sig"), parse_constant=_refuse_constant)
+        value = json.loads(data.decode("utf-8-sig"), parse_float=_number, parse_constant=_number)
     except json.JSONDecodeError as error:
         raise InvalidRequest(f"not valid JSON at character {error.pos + 1}: {error.msg}") from None
     except ValueError as error:
@@ -33,8 +33,10 @@ def parse_object(data: bytes) -> dict[str, Any]:
     return value
 
 
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a number")
+def _number(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.40} is not a finite number")
+    return number
 
 
 def _check_structure(data: bytes) -> None:
@@ -57,7 +59,7 @@ def _check_structure(data: bytes) -> None:
 
 def options_from_json(fields: Mapping[str, Any]) -> Options:
     """Convert what JSON cannot spell. The runtime checks the rest, unknown names included."""
-    options = {name: value for name, value in fields.items() if value is not None}
+    options = {name: _whole(value) for name, value in fields.items() if value is not None}
     for name in _PYTHON_ONLY:
         if name in options:
             raise InvalidRequest(f"{name} takes a Python object, so it cannot be given in JSON")
@@ -69,6 +71,12 @@ def options_from_json(fields: Mapping[str, Any]) -> Options:
     if "window" in options:
         options["window"] = _window(options["window"], options.get("max_tokens"))
     return cast(Options, options)
+
+
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, and pandas writes 5.0 for 5 in a column that has gaps."""
+    exact = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if exact else value
 
 
 def _window(sizes: Any, max_tokens: Any) -> SinkWindow:

@@ -47,7 +47,7 @@ def prompts(*texts):
 
 def test_records_come_in_input_order_with_each_lines_options(batch):
     batch.write(
-        {"prompt": "the slowest", "id": "a", "max_tokens": 99, "seed": 5},
+        {"prompt": "the slowest", "id": "a", "max_tokens": 99.0, "seed": 5},
         {"messages": user("hi")},
         {"prompt": [97], "n": 2, "logprobs": 1, "max_tokens": None},
         {"prompt": "é\u2028", "max_tokens": 9, "id": "\ud800"},

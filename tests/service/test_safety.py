@@ -137,10 +137,18 @@ async def test_a_client_that_sends_all_of_a_refused_body_still_gets_the_reason()
                 error_of(await service.http.post(route, content=content, headers=AS_JSON), status)
 
 
+async def test_text_that_the_context_does_not_limit_has_a_limit_of_its_own():
+    prompt = "x" * 2**20
+    async with serving(ScriptedModel()) as service:
+        error_of(await service.http.post("/tokenize", json={"prompt": prompt}), 413)
+        for lifted in ({"truncate_prompt_tokens": 9}, {"window": {}, "max_tokens": 1}):
+            error_of(await service.ask(COMPLETIONS, prompt=prompt, **lifted), 413)
+
+
 async def test_a_body_that_is_not_a_json_object_is_400():
     bodies = (b"{", b"[]", b'{"temperature": NaN}', b"\xff", "{}".encode("utf-16"), b"9" * 9999)
     async with serving(ScriptedModel()) as service:
-        for body in (*bodies, b"[" * 10**6):
+        for body in (*bodies, b'{"metadata": {"a": 1e999}}', b"[" * 10**6):
             error = error_of(await service.http.post(CHAT, content=body, headers=AS_JSON), 400)
             assert "JSON" in error["message"]
 

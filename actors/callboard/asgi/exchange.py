@@ -31,6 +31,7 @@ class Exchange:
     _send: Send
     caller: str = ""
     body: Json = attrs.Factory(dict)
+    body_bytes: int = 0
     wire_names: dict[str, str] = attrs.Factory(dict)
     """For a field or an option that an error may name, the field that the client sent."""
     streaming: bool = False
@@ -64,7 +65,8 @@ class Endpoint:
         exchange = Exchange(Request(scope, receive), send)
         try:
             exchange.caller = self.identify(exchange.request)
-            exchange.body = await self._read_body(exchange.request)
+            data = await self._read_body(exchange.request)
+            exchange.body, exchange.body_bytes = parse_object(data or b"{}"), len(data)
             exchange.wire_names = {name: name for name in exchange.body}
             response = await self._handle_while_connected(exchange)
         except ClientDisconnect:
@@ -76,12 +78,12 @@ class Endpoint:
             raise
         self.count(response.status_code if response else exchange.status)
         # Servers report a disconnect once a response ends, so this must outlive the watch for one.
-        if exchange.streaming:
+        if response is None:
             await send({"type": "http.response.body"})
-        elif response:
+        elif not exchange.streaming:
             await response(scope, receive, send)
 
-    async def _read_body(self, request: Request) -> Json:
+    async def _read_body(self, request: Request) -> bytes:
         limit, body = self.max_body_bytes, bytearray()
         too_large = Failure(413, f"the body is larger than {limit} bytes", "body_too_large")
         announced = request.headers.get("content-length", "")
@@ -95,13 +97,11 @@ class Endpoint:
                         raise too_large
         if upload.cancelled_caught:
             raise Failure(408, f"the body did not arrive within {_UPLOAD_SECONDS} s")
-        if not body:
-            return {}
         # A page can post a form or plain text to any address without asking first, but not JSON.
         media_type = request.headers.get("content-type", "").partition(";")[0]
-        if media_type.strip().lower() != "application/json":
+        if body and media_type.strip().lower() != "application/json":
             raise Failure(415, "the body must be sent with 'Content-Type: application/json'")
-        return parse_object(bytes(body))
+        return bytes(body)
 
     async def _handle_while_connected(self, exchange: Exchange) -> Response | None:
         """It waits for the disconnect: `is_disconnected` never sees one behind middleware."""

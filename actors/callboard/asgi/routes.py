@@ -42,6 +42,8 @@ class Routes:
         salt = await self._salt(exchange, fields.take("cache_salt", str))
         call = kind(fields, self.runtime.model, self.model_name, exchange.wire_names)
         options = options_from_json(call.options | {"cache_salt": salt})
+        if "truncate_prompt_tokens" in options or "window" in options:
+            self._limit_text(exchange)
         return await Generation(call, exchange, self.metrics).run(self.runtime, options)
 
     async def _salt(self, exchange: Exchange, asked: str | None) -> str:
@@ -51,6 +53,13 @@ class Routes:
             given = await given
         return hashlib.sha256(json.dumps([exchange.caller, given, asked]).encode()).hexdigest()
 
+    def _limit_text(self, exchange: Exchange) -> None:
+        """For text that the context does not limit. Tokenizing takes 150 times its size."""
+        limit = max(2**20, 16 * self.runtime.model.info.context_length)
+        if exchange.body_bytes > limit:
+            message = f"a prompt that may exceed the context must come in at most {limit} bytes"
+            raise Failure(413, message, "body_too_large")
+
     async def list_models(self, exchange: Exchange) -> Response:
         return json_response({"object": "list", "data": [self._model_card()]})
 
@@ -59,6 +68,7 @@ class Routes:
         return json_response(self._model_card())
 
     async def tokenize(self, exchange: Exchange) -> Response:
+        self._limit_text(exchange)
         fields = self._fields(exchange)
         prompt, messages = fields.take("prompt", object), fields.take("messages", list)
         if (prompt is None) == (messages is None):
