@@ -18,11 +18,15 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.gpu.models import CONFIGS
 from callboard_runtime.backends.cuda.lane import InterpreterLane
 from callboard_runtime.backends.cuda.memory import ShapesOnly
+from callboard_runtime.backends.cuda.products import triton_product
 from callboard_runtime.backends.cuda.program import Program
 from callboard_runtime.backends.reference_weights import TorchPacker
 from callboard_runtime.engine.runner import RunnerSettings
+from callboard_runtime.models.blocks import Layout
 from callboard_runtime.models.config import parse_config
 from callboard_runtime.models.decoder import load_decoder
+from callboard_runtime.models.quantize import INT4, Quantizing, quantize
+from callboard_runtime.models.weights import Linear
 from callboard_runtime.scheduling.scheduler import Limits
 
 NOWHERE = torch.device("meta")
@@ -43,12 +47,25 @@ class AbsentGpu:
         self.get_current_stream = lambda device: 0
 
 
-def launches(model):
+def quantized_launches():
+    """Products and look-ups in the simplest layout and in the most involved."""
+    x = torch.empty(256, 1024, dtype=torch.bfloat16, device=NOWHERE)
+    blocks = quantize(torch.empty(2048, 1024, device=NOWHERE), INT4)
+    involved = Layout(6, 32, group=16, has_steps=True, has_offsets=True)
+    for weight in (blocks, blocks.converted(involved)):
+        for rows, gated in [(1, True), (64, False), (256, True)]:
+            out = x.new_empty(rows, 1024 if gated else 2048)
+            yield triton_product(x[:rows], Linear(weight), out, gated=gated, deterministic=False)
+    tensors = Quantizing(ShapesOnly(), "int8")
+    yield from (each for each in launches("odd", tensors) if each.kernel.__name__ == "embed")
+
+
+def launches(model, tensors=None):
     """`odd` has biases and no round size, in float16. The others are in bfloat16."""
     is_odd = model == "odd"
     config = parse_config((ODD if is_odd else CONFIGS[model]) | {"num_hidden_layers": 2})
     packer = TorchPacker(NOWHERE, torch.float16 if is_odd else torch.bfloat16)
-    decoder, lane = load_decoder(config, ShapesOnly(), packer), InterpreterLane()
+    decoder, lane = load_decoder(config, tensors or ShapesOnly(), packer), InterpreterLane()
     lane.device, lane.processors = NOWHERE, 132
     for deterministic in [False] if is_odd else [False, True]:
         settings = RunnerSettings(Limits(1000, 0, 256, 16 if is_odd else 2048), None, deterministic)
@@ -77,8 +94,8 @@ def describe(launch, compiled):
 def main(capability, *models):
     triton.runtime.driver.set_active(AbsentGpu(int(capability)))
     seen = set()
-    for model in models or [*CONFIGS, "odd"]:
-        for launch in launches(model):
+    for model in models or [*CONFIGS, "odd", "quantized"]:
+        for launch in quantized_launches() if model == "quantized" else launches(model):
             compiled = launch.compile()
             if compiled.hash not in seen:
                 seen.add(compiled.hash)

@@ -10,6 +10,7 @@ import pytest
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
+MODELS = ["qwen3-0.6b", "odd", "quantized"]
 KERNELS = {
     *("embed", "gather", "add_norm", "activate", "multiply"),
     *("locate", "rotate_and_store", "attend", "merge"),
@@ -24,7 +25,7 @@ def compilers():
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])
     started = {
         capability: subprocess.Popen(
-            [sys.executable, HERE / "compile_kernels.py", str(capability), "qwen3-0.6b", "odd"],
+            [sys.executable, HERE / "compile_kernels.py", str(capability), *MODELS],
             env=environment,
             stdout=subprocess.PIPE,
             text=True,

@@ -111,7 +111,7 @@ class Blocks:
             spread = factors.float().repeat_interleave(layout.span // layout.group, dim=1)
             return (spread if steps is None else spread * steps)[..., None]
 
-        values = self.codes().unflatten(1, (-1, layout.group)).float().sub_(layout.zero)
+        values = torch.unflatten(self.codes(), 1, (-1, layout.group)).float().sub_(layout.zero)
         values *= by_group(self.scales, self.scale_steps)
         if self.offsets is not None:
             values += by_group(self.offsets, self.offset_steps)
@@ -167,11 +167,11 @@ def in_slices(outputs: int, inputs: int, make: Callable[[slice], Blocks]) -> Blo
 
 
 def _pack(codes: Tensor, bits: int) -> Tensor:
-    fours = codes.contiguous().view(torch.int32).unflatten(1, (-1, 8 // bits))
+    fours = torch.unflatten(codes.contiguous().view(torch.int32), 1, (-1, 8 // bits))
     if bits == 8:
         return fours[..., 0]
     fours = fours & (2**bits - 1) * 0x01010101
-    words = fours[..., 0].contiguous()
+    words: Tensor = fours[..., 0].contiguous()
     for step in range(1, 8 // bits):
         words |= fours[..., step] << step * bits
     return words
@@ -179,4 +179,4 @@ def _pack(codes: Tensor, bits: int) -> Tensor:
 
 def _unpack(words: Tensor, bits: int) -> Tensor:
     fours = torch.stack([words >> shift for shift in range(0, 8, bits)], dim=-1)
-    return fours.flatten(1).view(torch.uint8) & 2**bits - 1
+    return fours.flatten(1).view(torch.uint8) & (1 << bits) - 1

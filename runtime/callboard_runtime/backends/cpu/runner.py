@@ -50,7 +50,7 @@ class CpuRunner:
         self._vocab_size = decoder.config.vocab_size
         self._newest, self._other = TickBuffers(max_rows), TickBuffers(max_rows)
         self._in_flight: deque[TickBuffers] = deque()
-        steps_per_tick = len(self._tape.forward) + 2 * (max_rows // LOGITS_SLICE + 1)
+        steps_per_tick = len(self._tape.forward) + 3 * (max_rows // LOGITS_SLICE + 1)
         threads = settings.threads or _default_threads()
         self._crew = Crew(threads, precision, 2 * steps_per_tick + 1, self._tape.scratch_floats)
 
@@ -61,7 +61,7 @@ class CpuRunner:
         self._in_flight.append(self._newest)
 
     def logits(self, output: int) -> torch.Tensor:
-        head = self._tape.head_and_sampler[:1]
+        head = self._tape.head_and_sampler[:-1]
         self._crew.finish(self._crew.publish(head, self._newest.address, output, 1))
         return torch.from_numpy(self._tape.logits[0, : self._vocab_size].copy())
 

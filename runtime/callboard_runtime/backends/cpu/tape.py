@@ -169,6 +169,8 @@ class Tape:
         self._recorded.append({"kind": kind, **fields})
 
     def _product(self, kind: Kind, x: Rows, matrix: Panels, out: Rows) -> Rows:
+        if matrix.layout is not None:
+            x = self._quantized(x, matrix)
         self._record(
             kind,
             on_outputs=x.on_outputs,
@@ -176,6 +178,13 @@ class Tape:
             **x.fields("source"),
             **out.fields("target"),
         )
+        return out
+
+    def _quantized(self, x: Rows, matrix: Panels) -> Rows:
+        """The rows as int8, in the matrix's groups."""
+        out = self._rows(matrix.quantized_words, np.int32(0), x.on_outputs)
+        fields = matrix.fields() | x.fields("source") | out.fields("target") | {"width": x.width}
+        self._record(Kind.QUANTIZE, on_outputs=x.on_outputs, **fields)
         return out
 
     def _angles_for(self, frequencies: tuple[float, ...]) -> int:

@@ -1,19 +1,21 @@
 """Packs a checkpoint's matrices into the panels that the product kernel streams."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import attrs
 import numpy as np
 import torch
 
+from callboard_runtime.backends.cpu.kernels.blocks import quantized_words
 from callboard_runtime.backends.cpu.kernels.machine import HAS_BF16_DOT
 from callboard_runtime.backends.cpu.kernels.products import HALF_PANEL
-from callboard_runtime.backends.cpu.kernels.records import CHUNK
+from callboard_runtime.backends.cpu.kernels.records import CHUNK, LAYOUT
 from callboard_runtime.backends.cpu.kernels.squeeze import CHUNK_STEPS, SQUEEZED_WORDS, squeeze
 from callboard_runtime.backends.cpu.kernels.tiles import PANEL
 from callboard_runtime.backends.cpu.memory import Arena, Array, address, round_up
-from callboard_runtime.models.weights import Linear, dense
+from callboard_runtime.models.blocks import PLANES, Blocks, in_one_layout
+from callboard_runtime.models.weights import Linear, all_blocks, dense
 
 
 @attrs.frozen
@@ -40,6 +42,14 @@ class Panels:
     inputs: int
     depth: int
     """The inputs, padded to whole steps."""
+    layout: Array | None = None
+    """A LAYOUT record, if the matrix is quantised. `words` then has spans in place of steps."""
+
+    @property
+    def quantized_words(self) -> int:
+        """The size of a row of inputs, once it is quantised for this matrix."""
+        assert self.layout is not None
+        return quantized_words(self.depth, int(self.layout["group"][0]))
 
     @property
     def width(self) -> int:
@@ -53,6 +63,9 @@ class Panels:
             "chunks": address(self.chunks),
             "patches": address(self.patches),
             "bias": address(self.bias),
+            "layout": address(self.layout),
+            "panel_bytes": self.words.strides[0],
+            "step_bytes": self.words.strides[1],
             "width": self.width,
             "depth": self.depth,
         }
@@ -81,30 +94,51 @@ class PanelPacker:
     def _pack(self, parts: Sequence[Linear], columns: list[Array], outputs: int) -> Panels:
         """Put each part's rows into its columns, which ascend."""
         width, inputs = round_up(int(columns[-1][-1]) + 1, PANEL), parts[0].weight.shape[1]
-        sources = [self._as_words(dense(part.weight)) for part in parts]
-        count, steps = width // PANEL, sources[0].shape[1]
+        count = width // PANEL
         bias = None if parts[0].bias is None else self.arena.zeros(width, np.float32)
         for part, places in zip(parts, columns, strict=True):
             if bias is not None and part.bias is not None:
                 bias[places] = part.bias.to(self._dtype).float().numpy()
+        if blocks := all_blocks(parts):
+            spans, layout = self._pack_blocks(in_one_layout(blocks), columns, count)
+            depth = spans.shape[1] * int(layout["span"][0])
+            return Panels(spans, None, None, bias, outputs, inputs, depth, layout)
 
-        def fill(panel: Array, index: int) -> None:
-            for source, places in zip(sources, columns, strict=True):
-                first, end = places.searchsorted([index * PANEL, (index + 1) * PANEL])
-                lane = places[first] % PANEL if first < end else 0
-                panel[:, lane : lane + end - first] = source[first:end].T
-
+        sources = self._as_steps([dense(part.weight) for part in parts])
+        steps = sources[0].shape[1]
         depth = steps * 4 // self._dtype.itemsize
         if self._dtype == torch.bfloat16 and _squeezes_well(sources):
-            return Panels(*self._squeeze(count, steps, fill), bias, outputs, inputs, depth)
-        words = self.arena.zeros(width * steps, np.int32).reshape(count, steps, PANEL)
+            return Panels(*self._squeeze(count, sources, columns), bias, outputs, inputs, depth)
+        words = self.arena.zeros(width * steps, sources[0].dtype).reshape(count, steps, PANEL)
         for index, panel in enumerate(words):
-            fill(panel, index)
+            _fill(panel, index, sources, columns)
         return Panels(words, None, None, bias, outputs, inputs, depth)
 
+    def _pack_blocks(
+        self, parts: list[Blocks], columns: list[Array], count: int
+    ) -> tuple[Array, Array]:
+        layout, span_count = parts[0].layout, parts[0].scales.shape[1]
+        span_bytes = PANEL * layout.row_bytes(layout.span)
+        spans = self.arena.zeros(count * span_count * span_bytes, np.uint8)
+        spans = spans.reshape(count, span_count, span_bytes)
+        fields = attrs.asdict(layout) | {"span_bytes": span_bytes}
+        fields["low_bits"], fields["high_bits"] = PLANES[layout.bits]
+        fields["span_groups"], used = layout.span // layout.group, 0
+        for name in ("scales", "offsets", "scale_steps", "offset_steps", "low", "high"):
+            fields[name] = used
+            if getattr(parts[0], name) is not None:
+                arrays = [getattr(part, name).numpy() for part in parts]
+                sources = [array.reshape(len(array), span_count, -1) for array in arrays]
+                used += PANEL * sources[0][0, 0].nbytes
+                section = spans[..., fields[name] : used].view(sources[0].dtype)
+                for index, panel in enumerate(section.reshape(count, span_count, -1, PANEL)):
+                    _fill(panel, index, sources, columns)
+        return spans, np.array([tuple(fields[name] for name in LAYOUT.names or ())], LAYOUT)
+
     def _squeeze(
-        self, count: int, steps: int, fill: Callable[[Array, int], None]
+        self, count: int, sources: list[Array], columns: list[Array]
     ) -> tuple[Array, Array, Array]:
+        steps = sources[0].shape[1]
         words = self.arena.zeros(count * steps * SQUEEZED_WORDS, np.int32).reshape(count, steps, -1)
         chunks = self.arena.zeros(count * -(-steps // CHUNK_STEPS), CHUNK).reshape(count, -1)
         panel, used = np.empty((steps, PANEL), np.int32), 0
@@ -113,18 +147,34 @@ class PanelPacker:
         for index in range(count):
             if index in (0, count - 1):
                 panel[:] = 0
-            fill(panel, index)
-            places = (address(array) for array in (words[index], chunks[index], patches))
+            _fill(panel, index, sources, columns)
+            places = address(words[index]), address(chunks[index]), address(patches)
             used = squeeze(address(panel), steps, *places, used)
         kept = self.arena.zeros(used + 1, np.uint32)
         kept[:used] = patches[:used]
         return words, chunks, kept
+
+    def _as_steps(self, weights: list[torch.Tensor]) -> list[Array]:
+        """What is stored as float16 stays so, although it is computed with as float32."""
+        if self._dtype == torch.float32 and all(each.dtype == torch.float16 for each in weights):
+            return [weight.numpy() for weight in weights]
+        return [self._as_words(weight) for weight in weights]
 
     def _as_words(self, weight: torch.Tensor) -> Array:
         weight = weight.to(self._dtype)
         if weight.shape[1] * weight.element_size() % 4:
             weight = torch.nn.functional.pad(weight, (0, 1))
         return weight.view(torch.uint8).numpy().view(np.int32)
+
+
+def _fill(panel: Array, index: int, sources: list[Array], columns: list[Array]) -> None:
+    """Copy in, along the panel's last axis, the rows whose columns lie in it."""
+    for source, places in zip(sources, columns, strict=True):
+        first, end = places.searchsorted([index * PANEL, (index + 1) * PANEL])
+        lane = places[first] % PANEL if first < end else 0
+        panel[..., lane : lane + end - first] = source[first:end].transpose(
+            *range(1, source.ndim), 0
+        )
 
 
 def _squeezes_well(sources: list[Array]) -> bool:

@@ -9,12 +9,18 @@ from torch import Tensor
 from callboard_runtime.backends.cuda.attention import AttentionRecorder
 from callboard_runtime.backends.cuda.batch import Batch
 from callboard_runtime.backends.cuda.kernels import rows as kernels
-from callboard_runtime.backends.cuda.products import cublas_product, suits_cublas, triton_product
+from callboard_runtime.backends.cuda.products import (
+    cublas_product,
+    kernel_arguments,
+    suits_cublas,
+    triton_product,
+)
 from callboard_runtime.backends.cuda.sizes import power_of_two, tiles
 from callboard_runtime.backends.cuda.tape import Tape, launch
 from callboard_runtime.backends.cuda.workspace import Workspace
+from callboard_runtime.models.blocks import BLOCK
 from callboard_runtime.models.ops import Attention
-from callboard_runtime.models.weights import Linear, dense
+from callboard_runtime.models.weights import Linear
 
 _ROW_TILE = 1024
 
@@ -37,9 +43,10 @@ class RecordingOps:
     def embed(self, table: Linear) -> Tensor:
         width = table.weight.shape[1]
         out = self.workspace.rows("residual", torch.float32, self.batch.shape.rows, width)
-        self._by_tile(
-            kernels.embed, (dense(table.weight), self.batch.tokens, self.previous_results), out
-        )
+        weight, layout = kernel_arguments(table.weight)
+        inputs = weight, self.batch.tokens, self.previous_results
+        columns = min(_ROW_TILE, power_of_two(max(width, BLOCK)))
+        self._by_tile(kernels.embed, inputs, out, columns, LAYOUT=layout)
         self.tape.append(self.attention.locate_rows())
         return out
 
@@ -87,7 +94,7 @@ class RecordingOps:
         inputs: tuple[Tensor | None, ...],
         out: Tensor,
         columns: int | None = None,
-        **constants: float,
+        **constants: object,
     ) -> None:
         rows, width = out.shape
         columns = columns or min(_ROW_TILE, power_of_two(width))

@@ -1,6 +1,7 @@
 """Chooses who computes a matrix product, and in what tiles."""
 
 from functools import partial
+from typing import Any
 
 import attrs
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 from callboard_runtime.backends.cuda.kernels.products import multiply
 from callboard_runtime.backends.cuda.sizes import tiles
 from callboard_runtime.backends.cuda.tape import Launch, launch
-from callboard_runtime.models.weights import Linear, dense
+from callboard_runtime.models.blocks import PLANES, Blocks
+from callboard_runtime.models.weights import Linear, Weight
 
 FEW_ROWS = 16
 SOME_ROWS = 128
@@ -32,13 +34,24 @@ _MANY = _Tile(rows=128, columns=128, depth=64, warps=8, stages=3)
 _MANY_GATED = attrs.evolve(_MANY, columns=64)
 
 
+def kernel_arguments(weight: Weight) -> tuple[Any, tuple[int, ...] | None]:
+    """The `weight` and LAYOUT that `load_weights` takes."""
+    if not isinstance(weight, Blocks):
+        return weight, None
+    layout = weight.layout
+    padded = weight.scales.shape[1] * layout.span
+    return weight.arrays, (padded, *PLANES[layout.bits], layout.zero, layout.span, layout.group)
+
+
 def suits_cublas(rows: int, matrix: Linear, gated: bool) -> bool:
     """Our kernel takes the products in which it saves a launch that would matter."""
-    return matrix.bias is None and not (gated and rows <= FEW_ROWS)
+    plain = isinstance(matrix.weight, Tensor) and matrix.bias is None
+    return plain and not (gated and rows <= FEW_ROWS)
 
 
 def cublas_product(x: Tensor, matrix: Linear, out: Tensor) -> partial[Tensor]:
-    return partial(torch.mm, x, dense(matrix.weight).T, out=out)
+    assert isinstance(matrix.weight, Tensor)
+    return partial(torch.mm, x, matrix.weight.T, out=out)
 
 
 def triton_product(
@@ -50,12 +63,14 @@ def triton_product(
         tile = _MANY_GATED if gated else _MANY
     else:
         tile = _SOME if deterministic or rows > FEW_ROWS else _FEW
+    weight, layout = kernel_arguments(matrix.weight)
     return launch(
         multiply,
         (tiles(rows, tile.rows) * tiles(outputs, tile.columns),),
-        *(x, matrix.weight, matrix.bias, out, rows),
+        *(x, weight, matrix.bias, out, rows),
         INPUTS=inputs,
         OUTPUTS=outputs,
+        LAYOUT=layout,
         GATED=gated,
         ROWS=tile.rows,
         COLUMNS=tile.columns,

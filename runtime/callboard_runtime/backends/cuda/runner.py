@@ -40,7 +40,7 @@ class CudaNetwork:
             decoder = load_decoder(config, tensors, packer)
         if decoder is None:
             needed = memory.in_mebibytes(memory.weight_bytes(config, dtype))
-            raise self._out_of_memory(f"the weights need {needed}")
+            raise self._out_of_memory(f"the weights need {needed} unless they are quantised")
         if device.type == "cuda":  # Runners read the weights on other streams.
             torch.cuda.current_stream(self._device).synchronize()
         self._decoder, self._weight_bytes = decoder, packer.bytes_packed

@@ -174,12 +174,13 @@ def overload_operator(function: Any, typer: Any, operands: list[Any], lower: Any
     lower_builtin(function, *operands)(lower)
 
 
-overload_operator(
-    operator.add,
-    lambda target, index: target if _is_indexing(target, index) else None,
-    [PointerType, types.Integer],
-    _element_address,
-)
+for _addition in (operator.add, operator.iadd):
+    overload_operator(
+        _addition,
+        lambda target, index: target if _is_indexing(target, index) else None,
+        [PointerType, types.Integer],
+        _element_address,
+    )
 overload_operator(
     operator.getitem,
     lambda target, index: target.element if _is_indexing(target, index) else None,

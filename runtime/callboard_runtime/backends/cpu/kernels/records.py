@@ -12,6 +12,7 @@ class Kind(enum.IntEnum):
     EMBED = enum.auto()
     ANGLES = enum.auto()
     ADD_NORM = enum.auto()
+    QUANTIZE = enum.auto()
     LINEAR = enum.auto()
     GATED_LINEAR = enum.auto()
     STORE_KEYS = enum.auto()
@@ -30,6 +31,8 @@ OP = _record(
     " source source_stride target target_stride residual"  # strides count elements
     " weight bias width depth"  # a matrix has `width` columns and sums over `depth`
     " chunks patches"  # only a squeezed matrix has them
+    " layout"  # only a quantised one has it
+    " panel_bytes step_bytes"
     " next_product"  # the op whose weights are read next
     " heads kv_heads head_dim value_width sliding_window key_norm angles"
     " queries sink_queries query_stride"
@@ -40,6 +43,12 @@ OP = _record(
 
 CHUNK = np.dtype([("base", "i4"), ("first_patch", "i4"), ("end_patch", "i4")])
 """Some steps of a squeezed panel. A patch is a weight's index in them, and below that its bits."""
+
+LAYOUT = _record(
+    "bits low_bits high_bits zero span group span_groups has_steps has_offsets span_bytes"
+    " low high scales offsets scale_steps offset_steps"  # bytes from the start of a span
+)
+"""How a quantised matrix is stored. See `models.blocks`."""
 
 TICK = _record(
     "rows block_count copy_count tokens pages copies blocks outputs results alternatives previous"

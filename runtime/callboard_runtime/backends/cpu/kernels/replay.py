@@ -9,6 +9,7 @@ import numpy as np
 
 from callboard_runtime.backends.cpu.kernels import native
 from callboard_runtime.backends.cpu.kernels.attention import attend
+from callboard_runtime.backends.cpu.kernels.blocks import quantize_row
 from callboard_runtime.backends.cpu.kernels.keys import compute_angles, store_keys
 from callboard_runtime.backends.cpu.kernels.native import (
     Element,
@@ -80,6 +81,8 @@ def _run(step: Record, item: int, scratch: Pointer, stored: Element, operand: El
     for unit in range(first, end):
         if op.kind == Kind.ADD_NORM:
             add_norm(op, unit, operand)
+        elif op.kind == Kind.QUANTIZE:
+            quantize_row(op, unit, operand)
         elif op.kind == Kind.STORE_KEYS:
             store_keys(op, tick, unit, scratch, stored, operand)
         elif op.kind == Kind.ATTEND:

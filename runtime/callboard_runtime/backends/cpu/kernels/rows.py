@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from callboard_runtime.backends.cpu.kernels.blocks import read_column
 from callboard_runtime.backends.cpu.kernels.native import (
     Element,
     Pointer,
@@ -37,6 +38,9 @@ def embed(op: Record, tick: Record, row: int, scratch: Pointer, stored: Element)
         token = pointer(tick.previous, RESULT)[~token].token
     steps, per_step = steps_of(op, stored), 4 // size_of(stored)
     target = pointer(op.target, np.float32) + row * op.target_stride
+    if op.layout:
+        read_column(op, token, target, scratch)
+        return
     for first in range(0, steps, CHUNK_STEPS):
         count = min(CHUNK_STEPS, steps - first)
         column = (

@@ -93,7 +93,7 @@ def squeeze(plain: int, steps: int, squeezed: int, chunks: int, patches: int, us
         weights, highest = pointer(source, np.uint16), np.uint16(_RANGE)
         for i in range(count * 2 * PANEL):
             highest = max(highest, np.uint16(weights[i] & _EXPONENT))
-        base = np.int64(highest) - _RANGE
+        base = int(highest) - _RANGE
         chunk = pointer(chunks, CHUNK)[first // CHUNK_STEPS]
         chunk.base, chunk.first_patch = base, used
         for step in range(count):

@@ -37,6 +37,23 @@ PANEL = LINES * LANES
 STEP_BYTES = LINES * CACHE_LINE
 
 
+def emit_for_each_row_count(
+    builder: Any, rows: Value, most: int, loop: Callable[[int, range], None]
+) -> None:
+    """A loop for each number of rows, since sums have to be registers, over the lines that fit."""
+    done = builder.append_basic_block("done")
+    cases = builder.switch(rows.integer(builder), done)
+    for count in range(1, most + 1):
+        block = builder.append_basic_block(f"rows{count}")
+        cases.add_case(I64(count), block)
+        builder.position_at_end(block)
+        at_once = max(n for n in (1, 2, 4) if n * count <= ACCUMULATORS)
+        for first in range(0, LINES, at_once):
+            loop(count, range(first, first + at_once))
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
 class _Tile:
     """Emits `sums += left @ right`, where `line(step, j)` is the address of the right's lines."""
 
@@ -60,19 +77,10 @@ class _Tile:
         line: Callable[[Any, int], Any],
         beside: Callable[[Any, int], None],
     ) -> None:
-        """One loop for each number of rows, since the sums have to be registers."""
-        builder = self._builder
-        done = builder.append_basic_block("done")
-        cases = builder.switch(rows.integer(builder), done)
-        for count in range(1, TILE_ROWS + 1):
-            block = builder.append_basic_block(f"rows{count}")
-            cases.add_case(I64(count), block)
-            builder.position_at_end(block)
-            at_once = max(n for n in (1, 2, 4) if n * count <= ACCUMULATORS)
-            for first in range(0, LINES, at_once):
-                self._loop(count, range(first, first + at_once), steps, accumulate, line, beside)
-            builder.branch(done)
-        builder.position_at_end(done)
+        def loop(count: int, lines: range) -> None:
+            self._loop(count, lines, steps, accumulate, line, beside)
+
+        emit_for_each_row_count(self._builder, rows, TILE_ROWS, loop)
 
     def _loop(
         self,

@@ -11,8 +11,9 @@ from llvmlite import ir
 from numba.core import types
 from numba.extending import models, register_model
 
-from callboard_runtime.backends.cpu.kernels.machine import HAS_BF16_DOT, HAS_FMA
+from callboard_runtime.backends.cpu.kernels.machine import HAS_BF16_DOT, HAS_FMA, HAS_HALF_FLOATS
 from callboard_runtime.backends.cpu.kernels.native import (
+    I8,
     I16,
     I32,
     Value,
@@ -34,8 +35,8 @@ class _BFloatType(ir.Type):  # type: ignore[misc]
 
 
 BFLOAT = _BFloatType()
-FLOATS, WORDS, HALVES, BITS = (
-    ir.VectorType(lane, LANES) for lane in (ir.FloatType(), I32, I16, ir.IntType(1))
+FLOATS, WORDS, HALVES, BYTES, BITS = (
+    ir.VectorType(lane, LANES) for lane in (ir.FloatType(), I32, I16, I8, ir.IntType(1))
 )
 
 
@@ -144,6 +145,12 @@ def to_floats(builder: Any, vector: Value) -> Any:
     return builder.sitofp(vector.ir, FLOATS)
 
 
+@inlined
+def to_nearest(x: Vector) -> Vector:
+    """Integers, for x within 2**22. Unlike a conversion, it is defined for NaN."""
+    return reinterpret(x + 1.5 * 2**23) - 0x4B400000
+
+
 # Memory
 
 
@@ -159,6 +166,40 @@ def load(builder: Any, source: Value, count: Value | None = None) -> Any:
         return builder.load(at, align=4)
     lanes = _first_lanes(builder, count)
     return call(builder, "llvm.masked.load.v16f32.p0", FLOATS, at, I32(4), lanes, FLOATS(None))
+
+
+@primitive(floats)
+def load_widened(builder: Any, source: Value) -> Any:
+    """Read 16 float32s or bfloat16s."""
+    if not source.points_to_bfloat:
+        return builder.load(builder.bitcast(source.ir, FLOATS.as_pointer()), align=4)
+    halves = builder.load(builder.bitcast(source.ir, HALVES.as_pointer()), align=2)
+    return builder.bitcast(builder.shl(builder.zext(halves, WORDS), constant(16)), FLOATS)
+
+
+@primitive(floats)
+def load_halves(builder: Any, address: Value) -> Any:
+    """Read 16 float16s."""
+    halves = builder.load(builder.inttoptr(address.integer(builder), HALVES.as_pointer()), align=2)
+    if HAS_HALF_FLOATS:
+        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+    # Multiplying corrects the exponent's bias, also for subnormal numbers.
+    moved = builder.shl(builder.sext(halves, WORDS), constant(13))
+    small = builder.bitcast(builder.and_(moved, constant(~0x70000000)), FLOATS)
+    return builder.fmul(small, FLOATS([2.0**112] * LANES))
+
+
+@primitive(floats)
+def load_bytes(builder: Any, address: Value) -> Any:
+    """Read 16 int8s."""
+    at = builder.inttoptr(address.integer(builder), BYTES.as_pointer())
+    return builder.sitofp(builder.load(at, align=1), FLOATS)
+
+
+@primitive(types.void)
+def store_bytes(builder: Any, target: Value, vector: Value) -> None:
+    at = builder.bitcast(target.ir, BYTES.as_pointer())
+    builder.store(builder.trunc(vector.ir, BYTES), at, align=1)
 
 
 @primitive(types.void)
@@ -235,6 +276,20 @@ def largest(builder: Any, vector: Value) -> Any:
     return _fold(
         builder, vector.ir, lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b)
     )
+
+
+@primitive(types.float32)
+def largest_magnitude(builder: Any, *vectors: Value) -> Any:
+    """Compared as integers, so that a NaN wins."""
+    pair = (builder.and_(builder.bitcast(v.ir, WORDS), constant(2**31 - 1)) for v in vectors)
+    larger = call(builder, "llvm.umax.v16i32", WORDS, *pair)
+    largest = call(builder, "llvm.vector.reduce.umax.v16i32", I32, larger)
+    return builder.bitcast(largest, ir.FloatType())
+
+
+@primitive(types.int32)
+def total_of_words(builder: Any, vector: Value) -> Any:
+    return call(builder, "llvm.vector.reduce.add.v16i32", I32, vector.ir)
 
 
 @primitive(types.int64)

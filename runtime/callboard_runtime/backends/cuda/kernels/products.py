@@ -2,6 +2,7 @@
 
 import triton.language as tl
 
+from callboard_runtime.backends.cuda.kernels.blocks import load_weights
 from callboard_runtime.backends.cuda.kernels.jit import kernel
 from callboard_runtime.backends.cuda.kernels.rows import gated
 
@@ -15,32 +16,39 @@ def multiply(
     rows: tl.int32,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    LAYOUT: tl.constexpr,
     GATED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """`x @ weight.T + bias`. If GATED, `weight` holds OUTPUTS gates and then as many ups."""
+    """`x @ weight.T + bias`. If GATED, `weight` holds OUTPUTS gates and then as many ups.
+
+    With a LAYOUT, `weight` is the arrays of a quantised matrix.
+    """
     # Neighbouring programs share their weights, which are so read from memory only once.
     row_tiles = (rows + ROWS - 1) // ROWS
     row = (tl.program_id(0) % row_tiles * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    column = (tl.program_id(0) // row_tiles * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    outputs = tl.program_id(0) // row_tiles * COLUMNS + tl.arange(0, COLUMNS)
+    column = outputs[None, :]
     depth = tl.arange(0, DEPTH)
     x_at = x + row * INPUTS + depth[None, :]
-    weight_at = weight + column.to(tl.int64) * INPUTS + depth[:, None]
+    weight_row = outputs.to(tl.int64)[:, None]
+    present = weight_row < OUTPUTS
     total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     up = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     for start in range(0, INPUTS, DEPTH):
-        x_inside, weight_inside = row < rows, column < OUTPUTS
+        x_inside = row < rows
         if INPUTS % DEPTH != 0:
             x_inside &= (start + depth < INPUTS)[None, :]
-            weight_inside &= (start + depth < INPUTS)[:, None]
         inputs = tl.load(x_at, x_inside, other=0.0)
-        total = tl.dot(inputs, tl.load(weight_at, weight_inside, other=0.0), total)
+        tile = load_weights(weight, weight_row, present, start, INPUTS, LAYOUT, COLUMNS, DEPTH)
+        total = tl.dot(inputs, tl.trans(tile.to(inputs.dtype)), total)
         if GATED:
-            up = tl.dot(inputs, tl.load(weight_at + OUTPUTS * INPUTS, weight_inside, other=0.0), up)
+            up_row = weight_row + OUTPUTS
+            tile = load_weights(weight, up_row, present, start, INPUTS, LAYOUT, COLUMNS, DEPTH)
+            up = tl.dot(inputs, tl.trans(tile.to(inputs.dtype)), up)
         x_at += DEPTH
-        weight_at += DEPTH
     if bias is not None:
         total += tl.load(bias + column, column < OUTPUTS).to(tl.float32)
         if GATED:

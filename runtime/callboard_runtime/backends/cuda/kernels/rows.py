@@ -2,6 +2,7 @@
 
 import triton.language as tl
 
+from callboard_runtime.backends.cuda.kernels.blocks import load_weights
 from callboard_runtime.backends.cuda.kernels.jit import kernel
 from callboard_runtime.backends.cuda.kernels.records import RESULT_WORDS
 
@@ -13,6 +14,7 @@ def embed(
     previous_results: tl.tensor,
     out: tl.tensor,
     rows: tl.int32,
+    LAYOUT: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -21,7 +23,8 @@ def embed(
     token = tl.load(tokens + row, row < rows, other=0)
     drawn = tl.load(previous_results + (-1 - token) * RESULT_WORDS, token < 0, other=0)
     token = tl.where(token < 0, drawn, token).to(tl.int64)
-    embedding = tl.load(table + token * WIDTH + column, inside)
+    start = tl.program_id(1) * COLUMNS
+    embedding = load_weights(table, token, row < rows, start, WIDTH, LAYOUT, ROWS, COLUMNS)
     tl.store(out + row * WIDTH + column, embedding.to(tl.float32), inside)
 
 
