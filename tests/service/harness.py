@@ -64,7 +64,7 @@ async def listening(app, keep_alive=60):
     if escaped:
         raise escaped
     assert not tasks.cancel_scope.cancel_called
-    assert not errors.seen
+    assert not errors.seen, errors.seen[0]
 
 
 @attrs.frozen

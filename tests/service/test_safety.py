@@ -122,8 +122,11 @@ async def test_a_large_body_is_refused_before_it_has_been_sent():
         serving(ScriptedModel()) as service,
         await connect(service.port, raw_post(CHAT, {}, length=10**12)) as stream,
     ):
+        answer = b""
         with anyio.fail_after(30):
-            assert (await stream.receive()).startswith(b"HTTP/1.1 413")
+            while b"body_too_large" not in answer:
+                answer += await stream.receive()
+        assert answer.startswith(b"HTTP/1.1 413")
 
 
 async def test_a_client_that_sends_all_of_a_refused_body_still_gets_the_reason():

@@ -19,11 +19,13 @@ class Lingering:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         more_to_come = scope["type"] == "http" and _has_body(scope)
+        hung_up = False
 
         async def noting_receive() -> Message:
-            nonlocal more_to_come
+            nonlocal more_to_come, hung_up
             message = await receive()
             more_to_come = message.get("more_body", False)
+            hung_up = message["type"] == "http.disconnect"
             return message
 
         async def discard_body() -> None:
@@ -38,6 +40,8 @@ class Lingering:
             await send({**message, "more_body": True})
             with anyio.move_on_after(_LINGER_SECONDS):
                 await discard_body()
+            if hung_up:  # On trio, Hypercorn raises if a send meets its closing of the socket.
+                return
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(discard_body)
                 await send({"type": "http.response.body"})
