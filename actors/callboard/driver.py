@@ -11,8 +11,9 @@ from typing import Protocol, TypeAlias, TypeVar
 import anyio
 import anyio.lowlevel
 
+from callboard.courtesy import Courtesy
 from callboard.logs import log
-from callboard.mailbox import Loop
+from callboard.mailbox import Bell, Loop
 from callboard_runtime.engine.engine import Engine
 from callboard_runtime.scheduling.plan import Plan, TickResult
 
@@ -48,10 +49,13 @@ class Driver(Protocol):
 
 
 async def _outcome(future: Future[T]) -> T:
-    loop, done = Loop(), anyio.Event()
+    loop, done, courtesy = Loop(), anyio.Event(), Courtesy()
     future.add_done_callback(lambda _: loop.call_soon(done.set))
     try:
-        await done.wait()
+        while not done.is_set():
+            with anyio.move_on_after(courtesy.period):
+                await done.wait()
+            courtesy.give_way()
     except BaseException:
         future.cancel()
         raise
@@ -91,6 +95,9 @@ class ThreadDriver:
         self._inbox: queue.SimpleQueue[Plan | Callable[[], None] | None] = queue.SimpleQueue()
         self._engine: Engine | None = None
         self._deliver: Deliver = lambda result: None
+        self._plans_out = 0
+        self._submitted = Bell()
+        self._courtesy = Courtesy()
         self._started = self._closing = False
         self._thread = threading.Thread(target=self._serve, name="callboard-engine", daemon=True)
         self._thread.start()
@@ -98,16 +105,25 @@ class ThreadDriver:
     async def start(self, deliver: Deliver) -> None:
         def replace() -> None:
             self._drop_engine()
-            self._engine, self._deliver = self._open_engine and self._open_engine(), deliver
+            self._engine = self._open_engine and self._open_engine()
 
+        self._deliver, self._plans_out = deliver, 0
         await self._on_engine_thread(replace)
         self._started = True
 
     async def run(self) -> None:
-        """The thread does it all."""
+        while True:
+            while not self._plans_out:
+                await self._submitted.wait()
+            await anyio.sleep(self._courtesy.period)
+            self._courtesy.give_way()
 
     def submit(self, plan: Plan | None) -> None:
         self._inbox.put(plan)
+        if plan:
+            self._plans_out += 1
+            self._submitted.ring()
+        self._courtesy.give_way()
 
     async def offload(self, function: Callable[[], T]) -> T:
         return await _outcome(self._workers.submit(function))
@@ -127,6 +143,10 @@ class ThreadDriver:
         run, future = _bind(function)
         self._inbox.put(run)
         await _outcome(future)
+
+    def _hand_over(self, result: TickResult | Exception) -> None:
+        self._plans_out = self._plans_out - 1 if isinstance(result, TickResult) else 0
+        self._deliver(result)
 
     # On the engine's thread
 
@@ -155,11 +175,11 @@ class ThreadDriver:
             if plan:
                 engine.launch(plan)
             else:
-                self._loop.call_soon(self._deliver, engine.collect())
+                self._loop.call_soon(self._hand_over, engine.collect())
                 engine.steer()
         except BaseException as error:  # Nothing above this thread would tell the waiters.
             failure = error if isinstance(error, Exception) else RuntimeError(repr(error))
-            self._loop.call_soon(self._deliver, failure)
+            self._loop.call_soon(self._hand_over, failure)
             self._drop_engine()
 
     def _drop_engine(self) -> None:

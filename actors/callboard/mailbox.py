@@ -1,8 +1,9 @@
 """How actors and threads reach each other."""
 
+import asyncio
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
 import anyio
@@ -12,22 +13,35 @@ Message = TypeVar("Message")
 
 
 class Bell:
-    """Wakes whoever is waiting just now. Waiters check their own condition, in a loop."""
+    """Wakes whoever is waiting just now, on one event loop. They check their own condition.
 
-    __slots__ = ("_event",)
+    Each token rings two. On asyncio a bare future does that in a third of an `anyio.Event`'s time.
+    """
+
+    __slots__ = ("_event", "_futures", "_native")
 
     def __init__(self) -> None:
+        self._native = anyio.lowlevel.current_token().native_token
+        self._futures: list[asyncio.Future[None]] = []
         self._event: anyio.Event | None = None
 
     def ring(self) -> None:
         if self._event is not None:
             self._event.set()
             self._event = None
+        while self._futures:
+            if not (future := self._futures.pop()).done():
+                future.set_result(None)
 
-    async def wait(self) -> None:
+    def wait(self) -> Awaitable[None]:
+        if isinstance(self._native, asyncio.AbstractEventLoop):
+            if self._futures:  # A cancelled wait leaves its future behind.
+                self._futures = [future for future in self._futures if not future.done()]
+            self._futures.append(future := self._native.create_future())
+            return future
         if self._event is None:
             self._event = anyio.Event()
-        await self._event.wait()
+        return self._event.wait()
 
 
 class Mailbox(Generic[Message]):
@@ -47,17 +61,15 @@ class Mailbox(Generic[Message]):
     def post(self, message: Message, *, wake: bool = True) -> None:
         self._messages.append(message)
         if wake:
-            self.wake()
+            self._due = True
+            self._bell.ring()
 
     def wake(self) -> None:
         self._due = True
         self._bell.ring()
 
-    async def wait(self) -> None:
-        if self._due:
-            await anyio.lowlevel.checkpoint()
-        else:
-            await self._bell.wait()
+    def wait(self) -> Awaitable[None]:
+        return anyio.lowlevel.checkpoint() if self._due else self._bell.wait()
 
     def take(self) -> list[Message]:
         messages, self._messages, self._due = self._messages, [], False

@@ -98,5 +98,5 @@ def _refuse_hopeless(parts: ModelParts, text: str, max_length: int | None) -> No
         raise InvalidRequest(too_long(f"{len(text)} characters", max_length))
 
 
-def too_long(size: str, context_length: int) -> str:
-    return f"the prompt is too long: its {size} leave no room in the context of {context_length} tokens"
+def too_long(size: str, context: int) -> str:
+    return f"the prompt is too long: its {size} leave no room in the context of {context} tokens"

@@ -162,7 +162,9 @@ def _equip(model: Model, settings: Mapping[str, Any]) -> tuple[Scheduler, partia
     """A scheduler for the model and these settings, and a way to start engines to match."""
     network, speculate = model._network, settings["speculate"]
     footprint = network.footprint()
-    drafter: Drafter | None = NgramDrafter(footprint.free_rows) if speculate else None
+    drafter: Drafter | None = (
+        NgramDrafter(footprint.free_rows) if speculate and footprint.free_rows else None
+    )
     networks, draft_footprint = [network], None
     if isinstance(speculate, Model):
         if not model._parts.has_vocabulary_of(speculate._parts):

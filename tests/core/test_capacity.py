@@ -65,7 +65,9 @@ async def test_higher_priorities_start_first():
 
 @pytest.mark.parametrize("max_waiting", [0, 3])
 async def test_overloaded_only_past_max_waiting(max_waiting):
-    async with open_runtime(ScriptedModel(SCRIPT), max_running=2, max_waiting=max_waiting) as runtime:
+    async with open_runtime(
+        ScriptedModel(SCRIPT), max_running=2, max_waiting=max_waiting
+    ) as runtime:
         results = await gather(*(runtime.generate("x") for _ in range(8)))
         refused = [result for result in results if isinstance(result, callboard.Overloaded)]
         assert len(refused) == 8 - 2 - max_waiting

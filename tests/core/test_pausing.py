@@ -54,6 +54,7 @@ async def test_wait_lets_admitted_requests_finish_but_not_those_paused_alone():
             assert runtime.statistics().forward_passes == passes
             runtime.resume()
             assert (await alone.result()).text == SCRIPT
+        await assert_clean(runtime)
 
 
 async def test_a_resume_during_a_drain_makes_the_pause_raise():

@@ -80,7 +80,10 @@ async def test_a_failed_turn_leaves_no_trace(tiny_model, fail):
         assert session.messages == control.messages
         assert runtime.statistics().pages_held == held
         expected, got = await gather(control.send("Two", **LETTERS), session.send("Two", **LETTERS))
-        assert (bits(got), got.usage.cached_tokens) == (bits(expected), expected.usage.cached_tokens)
+        assert (bits(got), got.usage.cached_tokens) == (
+            bits(expected),
+            expected.usage.cached_tokens,
+        )
 
 
 async def test_fork_shares_pages_and_reset_starts_over(tiny_model):

@@ -29,11 +29,15 @@ class Pacing:
     def __init__(self, tick_seconds: float, manual: bool) -> None:
         self._tick_seconds = tick_seconds
         self._manual = manual
-        self._go = Bell()
+        self._go: anyio.Event | None = None
 
     async def wait_for_tick(self) -> None:
         if self._manual:
-            await self._go.wait()
+            go = self._go = self._go or anyio.Event()
+            try:
+                await go.wait()
+            finally:  # The model may outlive this event loop.
+                self._go = None
         await anyio.sleep(self._tick_seconds)
 
     async def step(self, ticks: int) -> None:
@@ -41,7 +45,8 @@ class Pacing:
             raise RuntimeError("step() is for a ScriptedModel with manual=True")
         await _settle()
         for _ in range(ticks):
-            self._go.ring()
+            if self._go:
+                self._go.set()
             await _settle()
             if self._tick_seconds:
                 await anyio.sleep(self._tick_seconds)

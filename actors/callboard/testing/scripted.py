@@ -170,4 +170,6 @@ def _nearest_allowed(token: int, steering: Steering | None) -> int:
     """The scripted token, or a stand-in if a mask forbids it."""
     if steering is None or steering.mask is None:
         return token
-    return next((t for t in itertools.chain([token], _STAND_INS) if allows(steering.mask, t)), NOT_FINITE)
+    return next(
+        (t for t in itertools.chain([token], _STAND_INS) if allows(steering.mask, t)), NOT_FINITE
+    )

@@ -72,8 +72,8 @@ class Cache:
 
     def shortfall(self, sequence: Sequence, end: int) -> int:
         """How many new pages the sequence needs in order to compute up to `end`."""
-        table = sequence.table
-        return pages_for(max(0, end - table.capacity)) + self._must_copy(sequence)
+        missing = end - sequence.table.capacity
+        return (pages_for(missing) if missing > 0 else 0) + self._must_copy(sequence)
 
     def can_grow(self, sequence: Sequence, end: int) -> bool:
         return self.shortfall(sequence, end) <= self.device.available

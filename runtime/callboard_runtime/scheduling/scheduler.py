@@ -131,8 +131,8 @@ class Scheduler:
             return False
         tokens = [~sequence.pending_output] if sequence.pending else sequence.tokens[start:end]
         draws = int(end >= len(sequence.tokens))
-        if draws and job.may_draft and len(tokens) == 1:
-            drafts = self._draft(sequence, end, budget - 1)
+        if self._drafter and draws and job.may_draft and len(tokens) == 1:
+            drafts = self._draft(self._drafter, sequence, end, budget - 1)
             tokens += drafts
             draws += len(drafts)
         targets: list[int] = []
@@ -179,13 +179,11 @@ class Scheduler:
                 self._fail(roster.outgrown(job))
         return None
 
-    def _draft(self, sequence: Sequence, end: int, budget: int) -> list[int]:
+    def _draft(self, drafter: Drafter, sequence: Sequence, end: int, budget: int) -> list[int]:
         job, batch = sequence.job, len(self.roster.running)
-        if self._drafter is None:
-            return []
         remaining = job.max_tokens - (end - len(job.prompt)) - 1
         limit = min(MAX_DRAFTS, remaining, budget // batch)
-        drafts = self._drafter.propose(sequence, limit, batch) if limit > 0 else []
+        drafts = drafter.propose(sequence, limit, batch) if limit > 0 else []
         if not drafts or not self.cache.can_grow(sequence, end + len(drafts)):
             return []
         self.cache.grow(sequence, end + len(drafts))
