@@ -46,6 +46,9 @@ _ONLY_SUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 """Keys that change the arithmetic, with the values, besides null, that leave it as ours."""
 
+_MOST = {"num_hidden_layers": 4096, "head_dim": 4096, "num_attention_heads": 4096}
+"""Tables of these sizes are built before any tensor can show them to be wrong."""
+
 
 @attrs.frozen
 class DecoderConfig:
@@ -141,6 +144,8 @@ def _count(config: Mapping[str, Any], key: str, default: int | None = None) -> i
     value = default if config.get(key) is None else config[key]
     if type(value) is not int or not 0 < value < 2**31:
         raise ModelError(f"config.json: {key} must be a positive integer, not {value!r}")
+    if value > _MOST.get(key, value):
+        raise ModelError(f"config.json: {key}={value} is more than the limit of {_MOST[key]}")
     return value
 
 
@@ -159,7 +164,8 @@ def _sliding_windows(config: Mapping[str, Any], family: str) -> tuple[int | None
     by_type = {"full_attention": None} | ({"sliding_attention": window} if window else {})
     if (types := config.get("layer_types")) is None:
         return tuple(window if window and i >= first_sliding else None for i in range(layers))
-    if len(types) != layers or any(name not in by_type for name in types):
+    known = tuple(by_type)
+    if not isinstance(types, list) or len(types) != layers or any(t not in known for t in types):
         raise ModelError(f"config.json: layer_types={types!r} is not supported")
     return tuple(by_type[name] for name in types)
 
