@@ -1,10 +1,11 @@
 """Loading a model."""
 
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, TypedDict, Unpack
 
-from callboard.checks import apply_checks, checks_of, flag, instance
+from callboard.checks import Unfit, apply_checks, checks_of, flag, instance, integer
 from callboard.driver import Driver, ThreadDriver
 from callboard.errors import InvalidRequest, ModelError
 from callboard.options import DEFAULTS, check_options
@@ -13,10 +14,30 @@ from callboard_runtime.engine.runner import Network
 from callboard_runtime.parts import ModelInfo, ModelParts
 
 
+def _quantization(value: Any) -> str:
+    if value not in ("int8", "int4"):
+        raise Unfit("'int8' or 'int4'")
+    return str(value)
+
+
+def _digests(value: Any) -> str | dict[str, str]:
+    by_file = dict(value) if isinstance(value, Mapping) else {"": value}
+    for name, digest in by_file.items():
+        texts = isinstance(name, str) and isinstance(digest, str)
+        if not texts or not re.fullmatch("[0-9a-fA-F]{64}", digest):
+            raise Unfit("64 hexadecimal digits, or a mapping from file names to such")
+    return value if isinstance(value, str) else by_file
+
+
 class LoadSettings(TypedDict, total=False):
     device: Annotated[Any, str]
     dtype: Annotated[Any, str]
-    backend: Annotated[str | None, instance(str, "'cpu', 'cuda' or 'reference'")]
+    backend: Annotated[str | None, instance(str, "'cpu', 'cuda', 'reference' or 'transformers'")]
+    quantize: Annotated[str | None, _quantization]
+    context_length: Annotated[int | None, integer(1)]
+    max_weight_bytes: Annotated[int | None, integer(0)]
+    max_state_bytes: Annotated[int | None, integer(0)]
+    sha256: Annotated[str | Mapping[str, str] | None, _digests]
     revision: Annotated[str | None, instance(str, "a branch, a tag or a commit")]
     local_files_only: Annotated[bool | None, flag]
 
@@ -39,7 +60,9 @@ class Model:
         try:
             self._defaults = {**DEFAULTS, **check_options(parts.defaults)}
         except InvalidRequest as error:
-            raise ModelError(f"generation_config.json: {error}") from None
+            is_file = os.path.isfile(parts.info.path or "")
+            origin = "general.sampling" if is_file else "generation_config.json"
+            raise ModelError(f"{origin}: {error}") from None
 
     @property
     def info(self) -> ModelInfo:
@@ -55,12 +78,14 @@ class Model:
 
 
 def load_model(source: str | os.PathLike[str], **settings: Unpack[LoadSettings]) -> Model:
-    """Load a checkpoint from a folder, or from the Hugging Face hub by its name.
+    """Load a checkpoint from a folder or a GGUF file, or from the Hugging Face hub.
+
+    On the hub, a source is `owner/repository`, or `owner/repository/file.gguf`.
 
     This blocks. In async code, give the source to `open_runtime`, which loads it in a thread.
 
-    Raises `ModelError` if the checkpoint is missing or damaged, or asks for arithmetic that
-    callboard would not reproduce.
+    Raises `ModelError` if the checkpoint is missing or damaged, asks for arithmetic that
+    callboard would not reproduce, or fails `sha256`, `max_weight_bytes` or `max_state_bytes`.
     """
     if not isinstance(source, str | os.PathLike):
         raise ModelError(f"a model's source is a name or a path, not {type(source).__name__}")

@@ -24,6 +24,16 @@ class ModelInfo:
     vocab_size: int
     context_length: int
     weight_bytes: int
+    path: str | None = None
+    """The folder or the file that was read."""
+    parameters: int = 0
+    weight_formats: tuple[str, ...] = ()
+    """How the weights are held in memory, the largest share first: `("Q4_K", "Q6_K", ...)`."""
+    quantize: str | None = None
+    state_bytes: int = 0
+    """What one sequence takes at the full context."""
+    paged: bool = True
+    """False for a transformers model that runs each sequence alone, on a cache of its own."""
     eos_token_ids: frozenset[int] = frozenset()
     has_tokenizer: bool = False
     has_chat_template: bool = False

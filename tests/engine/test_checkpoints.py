@@ -93,7 +93,7 @@ def test_integer_weights_are_refused(folder):
     tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
     tensors["model.norm.weight"] = tensors["model.norm.weight"].to(torch.int8)
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
-    with pytest.raises(ModelError, match=r"model\.norm\.weight.*int8"):
+    with pytest.raises(ModelError, match=r"model\.norm\.weight.*I8"):
         load_model(folder)
 
 

@@ -6,6 +6,7 @@ from callboard_runtime.scheduling.jobs import Job
 from callboard_runtime.scheduling.plan import Sampling
 from callboard_runtime.scheduling.reports import Scored
 from callboard_runtime.scheduling.scheduler import Limits, Scheduler
+from tests.support import oracle_logprobs
 
 
 def score(network, tokens, rows=64, threads=None):
@@ -21,3 +22,11 @@ def score(network, tokens, rows=64, threads=None):
     engine.close()
     reports = [report for report in scheduler.take_reports() if isinstance(report, Scored)]
     return [logprob for report in reports for logprob in report.logprobs]
+
+
+def score_model(model, tokens):
+    return score(model._network, tokens)
+
+
+def oracle_scores(oracle, tokens):
+    return oracle_logprobs(oracle, tokens)[range(len(tokens) - 1), tokens[1:]].tolist()

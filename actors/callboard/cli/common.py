@@ -9,13 +9,17 @@ import typer
 from callboard.errors import CallboardError
 
 ModelOption = Annotated[
-    str, typer.Option("--model", "-m", help="A model's name on the Hugging Face hub, or a folder.")
+    str,
+    typer.Option("--model", "-m", help="A name on the Hugging Face hub, a folder or a GGUF file."),
 ]
 DeviceOption = Annotated[
     str | None, typer.Option(help="A torch device.", show_default="a GPU if there is one")
 ]
 DtypeOption = Annotated[
     str | None, typer.Option(help="bfloat16, float16 or float32.", show_default="the checkpoint's")
+]
+QuantizeOption = Annotated[
+    str | None, typer.Option(help="int8 or int4.", show_default="the checkpoint's weights")
 ]
 
 

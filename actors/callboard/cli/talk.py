@@ -15,7 +15,14 @@ import typer
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 import callboard
-from callboard.cli.common import DeviceOption, DtypeOption, ModelOption, complain, errors_as_exit
+from callboard.cli.common import (
+    DeviceOption,
+    DtypeOption,
+    ModelOption,
+    QuantizeOption,
+    complain,
+    errors_as_exit,
+)
 
 Temperature = Annotated[float | None, typer.Option(help="0 is greedy.", show_default="the model's")]
 MaxTokens = Annotated[
@@ -36,6 +43,7 @@ def generate(
     system: System = None,
     device: DeviceOption = None,
     dtype: DtypeOption = None,
+    quantize: QuantizeOption = None,
 ) -> None:
     """Answer one prompt, through the model's chat template if it has one."""
     if prompt == "-":
@@ -43,7 +51,7 @@ def generate(
     with errors_as_exit():
         if not prompt:
             raise callboard.InvalidRequest("the prompt is empty")
-        with _open(model, device, dtype) as (portal, runtime):
+        with _open(model, device, dtype, quantize) as (portal, runtime):
             opening = [] if system is None else [{"role": "system", "content": system}]
             as_chat = runtime.model.info.has_chat_template or opening
             request = runtime.stream(
@@ -63,9 +71,10 @@ def chat(
     system: System = None,
     device: DeviceOption = None,
     dtype: DtypeOption = None,
+    quantize: QuantizeOption = None,
 ) -> None:
     """Talk with a model. Ctrl-C stops an answer, /reset starts over, and Ctrl-D leaves."""
-    with errors_as_exit(), _open(model, device, dtype) as (portal, runtime):
+    with errors_as_exit(), _open(model, device, dtype, quantize) as (portal, runtime):
         if not runtime.model.info.has_chat_template:
             raise callboard.ModelError(f"{model} has no chat template; use `callboard generate`")
         session = portal.call(lambda: runtime.session(system=system, seed=seed))
@@ -84,9 +93,9 @@ def chat(
 
 @contextlib.contextmanager
 def _open(
-    model: str, device: str | None, dtype: str | None
+    model: str, device: str | None, dtype: str | None, quantize: str | None
 ) -> Iterator[tuple[BlockingPortal, callboard.Runtime]]:
-    loaded = callboard.load_model(model, device=device, dtype=dtype)
+    loaded = callboard.load_model(model, device=device, dtype=dtype, quantize=quantize)
     with (
         start_blocking_portal() as portal,
         portal.wrap_async_context_manager(callboard.open_runtime(loaded)) as runtime,

@@ -30,6 +30,11 @@ class TorchPacker:
     def gated_matrix(self, gate: Linear, up: Linear) -> Linear:
         return self.matrix(gate, up)
 
+    def unpack(self, matrix: Linear, gated: bool) -> Linear:
+        weight, bias = matrix.weight, matrix.bias
+        on_host = weight.map(Tensor.cpu) if isinstance(weight, Blocks) else weight.cpu()
+        return Linear(on_host, None if bias is None else bias.cpu())
+
     def vector(self, weight: Tensor) -> Tensor:
         packed = weight.to(self.device, self.dtype, copy=True)
         self.bytes_packed += packed.nbytes

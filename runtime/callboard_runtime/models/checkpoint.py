@@ -1,18 +1,22 @@
-"""Finds a checkpoint's folder and reads its files. Safetensors only: no pickle, no remote code."""
+"""Finds a checkpoint's folder and reads its files. No pickle, and no remote code."""
 
+import glob
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from callboard_runtime.errors import ModelError
+from callboard_runtime.models.names import text_name
+from callboard_runtime.models.stored import Header, StoredTensors
 
+_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _INDEX = "model.safetensors.index.json"
 _HUB_FILES = [
     "config.json",
@@ -26,14 +30,40 @@ _HUB_FILES = [
 ]
 
 
-def find_folder(source: str | os.PathLike[str], revision: str | None, local_only: bool) -> Path:
+def find_source(source: str | os.PathLike[str], revision: str | None, local_only: bool) -> Path:
+    """A folder or a GGUF file. On the hub, a file is named `owner/repository/file.gguf`."""
+    if (path := Path(source).expanduser()).is_file():
+        if revision is not None:
+            raise ModelError(f"revision applies to a hub name, and {source} is a file")
+        return path
+    if not str(source).lower().endswith(".gguf") or path.is_dir():
+        return find_folder(source, revision, local_only)
+    if not _may_be_on_hub(source) or len(path.parts) < 3:
+        raise ModelError(f"{source} is not a file, nor of the form owner/repository/file.gguf")
+    repository, name = "/".join(path.parts[:2]), "/".join(path.parts[2:])
+    found = find_folder(repository, revision, local_only, [glob.escape(name)]) / name
+    if not found.is_file():
+        raise ModelError(f"{repository} has no file named {name}")
+    return found
+
+
+def _may_be_on_hub(source: str | os.PathLike[str]) -> TypeGuard[str]:
+    return isinstance(source, str) and not source.startswith((".", "/", "~"))
+
+
+def find_folder(
+    source: str | os.PathLike[str],
+    revision: str | None,
+    local_only: bool,
+    patterns: Sequence[str] = _HUB_FILES,
+) -> Path:
     """The folder that `source` names, downloaded first if it names a model on the hub."""
     path = Path(source).expanduser()
     if path.is_dir():
         if revision is not None:
             raise ModelError(f"revision applies to a hub name, and {source} is a folder")
         return path
-    if path.exists() or not isinstance(source, str) or source.startswith((".", "/", "~")):
+    if path.exists() or not _may_be_on_hub(source):
         raise ModelError(f"{source} is not a folder")
     from huggingface_hub import snapshot_download
     from tqdm import tqdm
@@ -50,7 +80,7 @@ def find_folder(source: str | os.PathLike[str], revision: str | None, local_only
                 source,
                 revision=revision,
                 local_files_only=local_only,
-                allow_patterns=_HUB_FILES,
+                allow_patterns=list(patterns),
                 tqdm_class=TerminalOnly,
             )
         )
@@ -72,50 +102,44 @@ def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
     return content
 
 
-class SafetensorsFolder:
+class SafetensorsFolder(StoredTensors):
     """The tensors of one file or of several shards."""
 
     def __init__(self, folder: Path) -> None:
         self._files: dict[str, Path] = {}
-        for path in _weight_files(folder):
+        headers: dict[str, Header] = {}
+        for path in weight_files(folder):
             with _open(path) as file:
-                self._files |= dict.fromkeys(file.keys(), path)
-        self.unread = set(self._files)
-        self.on_read: Callable[[int, int], None] = lambda done, total: None
+                for stored in file.keys():  # noqa: SIM118  It is not a mapping.
+                    if (name := text_name(stored)) is None:
+                        continue
+                    if name in headers:
+                        raise ModelError(f"the checkpoint has the tensor {name} twice")
+                    part = file.get_slice(stored)
+                    shape, kind = tuple(part.get_shape()), part.get_dtype()
+                    headers[name] = Header(stored, shape, kind, _FLOATS.get(kind))
+                    self._files[name] = path
+        super().__init__(headers)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
-
-    def stored_dtype(self) -> torch.dtype:
-        """That of the embedding, which says more than the config's word for it."""
-        name = "model.embed_tokens.weight"
-        with _open(self._file_of(name)) as file:
-            dtype: torch.dtype = file.get_slice(name)[:0].dtype
-        return dtype
-
-    def read(self, name: str, *shape: int) -> torch.Tensor:
+    def _load(self, name: str) -> torch.Tensor:
+        if self.headers[name].dtype is None:
+            raise self._unsupported(name)
         # Opened for each tensor, since the pages of a mapped file count as ours until it closes.
-        with _open(self._file_of(name)) as file:
-            tensor: torch.Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise ModelError(f"{name} has shape {tuple(tensor.shape)}; config.json implies {shape}")
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise ModelError(f"{name} is stored as {tensor.dtype}, which is not supported")
-        self.unread.discard(name)
-        self.on_read(len(self._files) - len(self.unread), len(self._files))
+        with _open(self._files[name]) as file:
+            tensor: torch.Tensor = file.get_tensor(self.headers[name].stored_name)
         return tensor
 
-    def _file_of(self, name: str) -> Path:
-        if name not in self._files:
-            raise ModelError(f"the checkpoint has no tensor named {name}")
-        return self._files[name]
 
-
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
+    """A file stands for itself."""
+    if folder.is_file():
+        return [folder]
     if (single := folder / "model.safetensors").exists():
         return [single]
     if not (folder / _INDEX).exists():
-        raise ModelError(f"{folder} has no model.safetensors; other formats are not read")
+        raise ModelError(
+            f"{folder} has no model.safetensors; name a GGUF file by its own path. Other formats are not read"
+        )
     shards = read_json(folder / _INDEX).get("weight_map")
     if not isinstance(shards, dict) or any(Path(str(n)).name != n for n in shards.values()):
         raise ModelError(f"{folder / _INDEX} must map tensors to files in the same folder")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from callboard_runtime.models.blocks import Blocks
 
-Matrix_co = TypeVar("Matrix_co", covariant=True)
+Matrix = TypeVar("Matrix")
 Vector_co = TypeVar("Vector_co", covariant=True)
 Weight: TypeAlias = Tensor | Blocks
 
@@ -37,13 +37,16 @@ class QuantizedTensors(Tensors, Protocol):
         """Like `read`, but what is quantised stays so."""
 
 
-class Packer(Protocol[Matrix_co, Vector_co]):
+class Packer(Protocol[Matrix, Vector_co]):
     """Copies a checkpoint's tensors into the form and place that a back end computes with."""
 
-    def matrix(self, *parts: Linear) -> Matrix_co:
+    def matrix(self, *parts: Linear) -> Matrix:
         """Projections of one input, with their outputs side by side."""
 
-    def gated_matrix(self, gate: Linear, up: Linear) -> Matrix_co: ...
+    def gated_matrix(self, gate: Linear, up: Linear) -> Matrix: ...
+
+    def unpack(self, matrix: Matrix, gated: bool) -> Linear:
+        """The rows of all its parts in order, with the values that they were packed with."""
 
     def vector(self, weight: Tensor) -> Vector_co: ...
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -10,12 +11,27 @@ import torch
 from callboard_runtime.backends.cpu.kernels.blocks import quantized_words
 from callboard_runtime.backends.cpu.kernels.machine import HAS_BF16_DOT
 from callboard_runtime.backends.cpu.kernels.products import HALF_PANEL
-from callboard_runtime.backends.cpu.kernels.records import CHUNK, LAYOUT
-from callboard_runtime.backends.cpu.kernels.squeeze import CHUNK_STEPS, SQUEEZED_WORDS, squeeze
+from callboard_runtime.backends.cpu.kernels.records import CHUNK, LAYOUT, OP
+from callboard_runtime.backends.cpu.kernels.squeeze import (
+    CHUNK_STEPS,
+    SQUEEZED_WORDS,
+    squeeze,
+    unsqueeze,
+)
 from callboard_runtime.backends.cpu.kernels.tiles import PANEL
 from callboard_runtime.backends.cpu.memory import Arena, Array, address, round_up
-from callboard_runtime.models.blocks import PLANES, Blocks, in_one_layout
+from callboard_runtime.models.blocks import PLANES, Blocks, Layout, in_one_layout
 from callboard_runtime.models.weights import Linear, all_blocks, dense
+
+_SECTIONS = {
+    "scales": np.float16,
+    "offsets": np.float16,
+    "scale_steps": np.int8,
+    "offset_steps": np.int8,
+    "low": np.int32,
+    "high": np.int32,
+}
+"""The arrays of `Blocks`, in the order that they have in a span."""
 
 
 @attrs.frozen
@@ -82,9 +98,16 @@ class PanelPacker:
         return self._pack(parts, columns, outputs=edges[-1])
 
     def gated_matrix(self, gate: Linear, up: Linear) -> Panels:
-        panel, lane = np.divmod(np.arange(len(gate.weight)), HALF_PANEL)
-        columns = panel * PANEL + lane
-        return self._pack((gate, up), [columns, columns + HALF_PANEL], outputs=len(gate.weight))
+        return self._pack((gate, up), _gated_columns(len(gate.weight)), outputs=len(gate.weight))
+
+    def unpack(self, matrix: Panels, gated: bool) -> Linear:
+        columns = np.hstack(_gated_columns(matrix.outputs)) if gated else np.arange(matrix.outputs)
+        bias = None if matrix.bias is None else torch.from_numpy(matrix.bias[columns])
+        if matrix.layout is not None:
+            return Linear(_unpack_blocks(matrix, matrix.layout[0], columns), bias)
+        rows = _rows_of(matrix.words if matrix.chunks is None else _expanded(matrix), columns)
+        weight = rows if rows.dtype == torch.float16 else rows.view(self._dtype)
+        return Linear(weight[:, : matrix.inputs], bias)
 
     def vector(self, weight: torch.Tensor) -> Array:
         vector = self.arena.zeros(round_up(len(weight), PANEL), np.float32)
@@ -124,7 +147,7 @@ class PanelPacker:
         fields = attrs.asdict(layout) | {"span_bytes": span_bytes}
         fields["low_bits"], fields["high_bits"] = PLANES[layout.bits]
         fields["span_groups"], used = layout.span // layout.group, 0
-        for name in ("scales", "offsets", "scale_steps", "offset_steps", "low", "high"):
+        for name in _SECTIONS:
             fields[name] = used
             if getattr(parts[0], name) is not None:
                 arrays = [getattr(part, name).numpy() for part in parts]
@@ -165,6 +188,39 @@ class PanelPacker:
         if weight.shape[1] * weight.element_size() % 4:
             weight = torch.nn.functional.pad(weight, (0, 1))
         return weight.view(torch.uint8).numpy().view(np.int32)
+
+
+def _gated_columns(outputs: int) -> list[Array]:
+    panel, lane = np.divmod(np.arange(outputs), HALF_PANEL)
+    columns = panel * PANEL + lane
+    return [columns, columns + HALF_PANEL]
+
+
+def _rows_of(panels: Array, columns: Array) -> torch.Tensor:
+    """The inverse of `_fill`."""
+    rows = panels[columns // PANEL, ..., columns % PANEL]
+    return torch.from_numpy(np.ascontiguousarray(rows).reshape(len(columns), -1))
+
+
+def _expanded(matrix: Panels) -> Array:
+    op, (count, steps, _) = np.zeros(1, OP), matrix.words.shape
+    for name, value in matrix.fields().items():
+        op[name] = value
+    words = np.empty((count, steps, PANEL), np.int32)
+    for index, panel in enumerate(words):
+        unsqueeze(address(op), index, address(panel))
+    return words
+
+
+def _unpack_blocks(matrix: Panels, record: Any, columns: Array) -> Blocks:
+    layout = Layout(**{name: record[name].item() for name in attrs.fields_dict(Layout)})
+    edges = itertools.pairwise([*(record[name] for name in _SECTIONS), record["span_bytes"]])
+    arrays: dict[str, Any] = {}
+    for (name, dtype), (start, end) in zip(_SECTIONS.items(), edges, strict=True):
+        section = matrix.words[..., start:end].view(dtype)
+        panels = section.reshape(*section.shape[:2], section.shape[2] // PANEL, PANEL)
+        arrays[name] = _rows_of(panels, columns) if start < end else None
+    return Blocks(layout, matrix.inputs, **arrays)
 
 
 def _fill(panel: Array, index: int, sources: list[Array], columns: list[Array]) -> None:

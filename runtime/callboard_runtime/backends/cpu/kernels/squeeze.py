@@ -19,7 +19,7 @@ from callboard_runtime.backends.cpu.kernels.native import (
     pointer,
     prefetch,
 )
-from callboard_runtime.backends.cpu.kernels.records import CHUNK
+from callboard_runtime.backends.cpu.kernels.records import CHUNK, OP
 from callboard_runtime.backends.cpu.kernels.tiles import PANEL
 from callboard_runtime.backends.cpu.kernels.vectors import (
     LANES,
@@ -75,6 +75,12 @@ def expand(
         weights = pointer(target + first * PANEL, np.uint16)
         for i in range(chunk.first_patch, chunk.end_patch):
             weights[patches[i] >> 16] = patches[i] & 0xFFFF
+
+
+@entry_point(release_gil=True)
+def unsqueeze(op_address: int, panel: int, target: int) -> None:
+    op = pointer(op_address, OP)[0]
+    expand(op, panel, 0, op.depth // 2, pointer(target, np.float32), True)
 
 
 @inlined
