@@ -1,10 +1,11 @@
 """The calls that the GPU's lane makes, to a fake driver and a mock of `torch.cuda`."""
 
 import ctypes
-import shutil
-import subprocess
+import re
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -12,29 +13,70 @@ import torch
 import triton
 
 from callboard_runtime.backends.cuda import gpu_lane
-from callboard_runtime.backends.cuda.driver import Driver
+from callboard_runtime.backends.cuda.driver import SIGNATURES
 
-pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+INVALIDATED = 901
 
 
-class FakeDriver:
-    def __init__(self, path):
-        self.path, library = str(path), ctypes.CDLL(str(path))
-        self.failing = (ctypes.c_char * 64).in_dll(library, "failing")
-        self._calls = (ctypes.c_char * 4096).in_dll(library, "calls")
+class FakeDriver(dict):
+    """Stands in for libcuda. Arguments reach it through ctypes, as they would the real one."""
+
+    def __init__(self):
+        self.failing, self._calls = None, []
+        functions = {
+            "cuGetErrorName": self._name_error,
+            "cuMemcpyAsync": partial(self._note, "copy"),
+            "cuStreamBeginCapture_v2": partial(self._note, "begin"),
+            "cuStreamEndCapture": lambda stream, out: self._make(out, 0xA00000000, "end", stream),
+            "cuGraphInstantiateWithFlags": lambda out, graph, flags: self._make(
+                out, 0xB00000000, "instantiate", graph
+            ),
+            "cuGraphDestroy": partial(self._note, "discard"),
+            "cuGraphLaunch": partial(self._note, "replay"),
+            "cuGraphExecDestroy": partial(self._note, "destroy"),
+        }
+        for name, function in functions.items():
+            self[name] = ctypes.CFUNCTYPE(ctypes.c_int, *SIGNATURES[name])(function)
+
+    def _note(self, name, *arguments):
+        self._calls.append(" ".join([name, *(f"{argument:x}" for argument in arguments)]))
+        return INVALIDATED if name == self.failing else 0
+
+    def _name_error(self, status, out):
+        out[0] = b"INVALIDATED" if status == INVALIDATED else None
+        return 0
+
+    def _make(self, out, handle, *call):
+        status = self._note(*call)
+        out[0] = None if status else handle
+        return status
 
     def take_calls(self):
-        calls, self._calls.value = self._calls.value.decode().splitlines(), b""
-        return [call.replace(" 0", "") for call in calls]
+        calls, self._calls = self._calls, []
+        return calls
 
 
 @pytest.fixture
-def driver(tmp_path):
-    headers = Path(triton.__file__).parent / "backends/nvidia/include"
-    source, library = Path(__file__).with_name("fake_driver.c"), tmp_path / "fake.so"
-    flags = ["-shared", "-fPIC", "-Werror=missing-prototypes"]
-    subprocess.run(["cc", *flags, "-I", headers, source, "-o", library], check=True)
-    return FakeDriver(library)
+def driver(monkeypatch):
+    fake = FakeDriver()
+    loaders = SimpleNamespace(CDLL=lambda name: fake, PyDLL=lambda name: fake)
+    monkeypatch.setattr("callboard_runtime.backends.cuda.driver.ctypes", loaders)
+    return fake
+
+
+def test_the_signatures_are_those_of_nvidias_header():
+    header = (Path(triton.__file__).parent / "backends/nvidia/include/cuda.h").read_text()
+    assert re.search(r"CU_STREAM_CAPTURE_MODE_THREAD_LOCAL += 1", header)
+    for symbol, parameters in SIGNATURES.items():
+        # The header declares some functions under a name that a macro turns into the symbol.
+        alias = re.search(rf"#define (\w+) .*\b{symbol}\b", header)
+        name = alias[1] if alias else symbol
+        assert alias or not re.search(rf"#define {symbol} ", header), "a newer version exists"
+        declared = re.search(rf"CUDAAPI {name} ?\((.*?)\);", header)[1].split(",")
+        for text, parameter in zip(declared, parameters, strict=True):
+            is_enum = text.split()[0] in ("CUresult", "CUstreamCaptureMode")
+            assert ctypes.sizeof(parameter) == (4 if is_enum else 8)
+            assert hasattr(parameter, "contents") == ("*" in text)
 
 
 @pytest.fixture
@@ -44,7 +86,6 @@ def cuda(driver, monkeypatch):
     fake.get_allocator_backend.return_value = "native"
     monkeypatch.setattr(gpu_lane, "_cuda", fake)
     monkeypatch.setattr(gpu_lane, "_spare_streams", defaultdict(list))
-    monkeypatch.setattr(gpu_lane, "Driver", lambda: Driver(driver.path))
     return fake
 
 
@@ -79,14 +120,14 @@ def test_a_graph_is_captured_replayed_and_destroyed(lane, driver):
     ],
 )
 def test_a_failed_capture_ends_and_leaves_nothing_behind(lane, driver, failing, calls):
-    driver.failing.value = failing.encode()
+    driver.failing = failing
     assert lane.capture([lambda: lane.copy(torch.empty(1), torch.empty(1), 4)]) is None
     lane.drop_captures()
     assert [call.split()[0] for call in driver.take_calls()] == calls.split()
 
 
 def test_a_failed_call_raises_with_the_drivers_name_for_it(lane, driver):
-    driver.failing.value = b"copy"
+    driver.failing = "copy"
     with pytest.raises(RuntimeError, match="cuMemcpyAsync failed: INVALIDATED"):
         lane.copy(torch.empty(1), torch.empty(1), 4)
 

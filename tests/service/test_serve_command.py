@@ -102,4 +102,4 @@ def test_only_serve_needs_the_extra(tmp_path):
 
     assert run("generate", "hi").stdout == "Hello!\n"
     assert run("batch", tmp_path / "in", tmp_path / "out").returncode == 0
-    assert run("serve").stderr == "error: serving needs an extra: pip install 'callboard[serve]'\n"
+    assert run("serve").stderr == "error: serving needs callboard's `serve` extra\n"

@@ -51,7 +51,7 @@ def serve(
     """Serve OpenAI's HTTP API."""
     with errors_as_exit():
         if not all(map(find_spec, _EXTRA)):
-            raise callboard.CallboardError("serving needs an extra: pip install 'callboard[serve]'")
+            raise callboard.CallboardError("serving needs callboard's `serve` extra")
         from callboard.asgi import create_app
         from callboard.asgi.gate import Keys
         from callboard.asgi.server import run_server
