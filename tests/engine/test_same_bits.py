@@ -46,6 +46,21 @@ async def test_a_real_model_gives_the_same_bits_in_any_setting(smol):
         assert bits(result) == alone
 
 
+async def test_rows_that_read_a_long_prefix_together_give_their_solo_bits(tiny_model):
+    rng = random.Random(0)
+    prefix = [rng.randrange(256) for _ in range(800)]
+    prompts = [
+        [*prefix[:length], index] for index, length in enumerate([800, 505, 790, 600, 250, 770, 9])
+    ]
+    options = {"max_tokens": 30, "ignore_eos": True, "seed": 1, "n": 3}
+    async with open_runtime(tiny_model) as runtime:
+        together = await gather(*(runtime.generate(prompt, **options) for prompt in prompts))
+        for prompt, result in zip(prompts, together, strict=True):
+            for index, choice in enumerate(result.choices):
+                solo = await runtime.generate(prompt, **options | {"n": 1, "seed": 1 + index})
+                assert (choice.token_ids, choice.logprobs) == (solo.token_ids, solo.logprobs)
+
+
 def sharpen(token_ids, logits):
     return logits * (1 + len(token_ids) % 3)
 
@@ -119,7 +134,7 @@ async def test_every_option_survives_cancels_pauses_retraction_and_failed_ticks(
 
     def unreliable(runner):
         ticks[runner] += 1
-        if ticks[runner] == 150:
+        if ticks[runner] == 60:
             raise OSError("injected")
         return collect(runner)
 
@@ -138,7 +153,12 @@ async def test_every_option_survives_cancels_pauses_retraction_and_failed_ticks(
         threads=1 + seed,
     ) as runtime:
         pause, one_pauser, runtime.pause = runtime.pause, anyio.Lock(), pause_alone
-        runs = await gather(*(run_with_mishaps(runtime, rng, *request) for request in requests))
+        runs = await gather(
+            *(
+                run_with_mishaps(runtime, random.Random(rng.random()), *request)
+                for request in requests
+            )
+        )
         assert runtime.statistics().restarts
         assert runtime.statistics().retractions
         await assert_clean(runtime)

@@ -43,6 +43,8 @@ from callboard_runtime.scheduling.plan import PAGE_SIZE
 SPAN = 256
 _SPAN_PAGES = SPAN // PAGE_SIZE
 _LOWEST = -1e30
+_COMPANY = 4
+"""Consecutive blocks that are checked for a common prefix. More would leave threads idle."""
 
 # A thread's scratch memory, in floats. After it come each query's state, and then each one's sums.
 _PAGES = 0
@@ -85,44 +87,71 @@ def _list_pages(
     start = max(position, first) // SPAN * _SPAN_PAGES
     for i in range(_SPAN_PAGES):
         number = min(max(start + i, first // PAGE_SIZE), (end - 1) // PAGE_SIZE)
-        pages[i] = head_address(op, tick, block, head, number)
+        pointer(pages, np.int64)[i] = head_address(op, tick, block, head, number)
+
+
+@kernel
+def _shared_end(op: Record, tick: Record, company: Pointer, members: int) -> int:
+    """Where the spans end that some lone rows all see whole, in the very same pages."""
+    end, pages = company[0].position, pointer(tick.pages, np.int32)
+    for member in range(members):
+        block = company[member]
+        if block.count > 1 or block.position >= min(block.budget, op.sliding_window):
+            return 0
+        end = min(end, block.position) // SPAN * SPAN
+        # To share a page is to share all that came before it.
+        last = end // PAGE_SIZE - 1
+        while last > 0 and pages[block.table + last] != pages[company[0].table + last]:
+            end, last = end - SPAN, last - _SPAN_PAGES
+    return int(end)
 
 
 @kernel
 def attend(
     op: Record, tick: Record, unit: int, scratch: Pointer, stored: Element, operand: Element
 ) -> None:
-    """Attend with all of a block's queries that share one KV head."""
+    """Attend with all of a block's queries that share one KV head.
+
+    Where a company of rows has a prefix in common, its first unit does them all.
+    """
     head, found = split_unit(tick, unit)
-    block = found[0]
+    place = unit % tick.block_count % _COMPANY
+    members = min(_COMPANY, tick.block_count - unit % tick.block_count + place)
+    shared = _shared_end(op, tick, found + -place, members)
+    if shared and place:
+        return
     group, width = op.heads // op.kv_heads, op.value_width
-    count = block.count * group
-    pages, ahead = pointer(scratch + _PAGES, np.int64), pointer(scratch + _PAGES_AHEAD, np.int64)
-    states, sums = scratch + _STATES, scratch + (_STATES + count * _STATE)
-    for query in range(count):
+    first_row, rows = found[0].row, members if shared else found[0].count
+    states, sums = scratch + _STATES, scratch + (_STATES + PAGE_SIZE * group * _STATE)
+    for query in range(rows * group):
         store(states + query * _STATE, splat(_LOWEST))
         store(states + (query * _STATE + LANES), splat(0.0))
-    for i in range(0, count * width, LANES):
+    for i in range(0, rows * group * width, LANES):
         store(sums + i, splat(0.0))
 
-    for part in range(0 if block.position >= block.budget else 1, 2):
-        of_sinks = part == 0
+    # First the sinks or the shared spans, for all rows at once. Then what each block sees itself.
+    for turn in range(1 + (members if shared else 1)):
+        member = max(0, turn - 1)
+        block, of_sinks = found[member], turn == 0 and not shared
+        if of_sinks and block.position < block.budget:
+            continue
+        first, end = _visible_to_any(op, block, of_sinks)
+        first, end = (max(first, shared), end) if turn else (first, shared or end)
         start = op.sink_queries if of_sinks else op.queries
         queries = queries_at(op, tick, start, head, block.row, operand)
-        first, end = _visible_to_any(op, block, of_sinks)
+        count = (block.count if turn else rows) * group
         for span in range(first // SPAN * SPAN, end if first < end else 0, SPAN):
-            _list_pages(pages, op, tick, unit, of_sinks, span)
+            _list_pages(scratch + _PAGES, op, tick, unit + member, of_sinks, span)
             # Pages are scattered, so the processor cannot guess which come next.
-            if span + SPAN < end:
-                _list_pages(ahead, op, tick, unit, of_sinks, span + SPAN)
+            if span + SPAN < end or not turn:
+                _list_pages(scratch + _PAGES_AHEAD, op, tick, unit + member, False, span + SPAN)
             else:
-                _list_pages(
-                    ahead, op, tick, (unit + 1) % (tick.block_count * op.kv_heads), False, 0
-                )
-            _attend_span(op, block, of_sinks, span, queries, scratch, stored)
+                following = (unit + member + 1) % (tick.block_count * op.kv_heads)
+                _list_pages(scratch + _PAGES_AHEAD, op, tick, following, False, shared)
+            _attend_span(op, block, of_sinks, span, queries, member * group, count, scratch, stored)
 
-    for index in range(block.count):
-        row = pointer(op.target, operand) + (block.row + index) * op.target_stride
+    for index in range(rows):
+        row = pointer(op.target, operand) + (first_row + index) * op.target_stride
         for member in range(group):
             query, target = index * group + member, row + (head * group + member) * op.head_dim
             reciprocal = 1 / total(load(states + (query * _STATE + LANES)))
@@ -137,11 +166,12 @@ def _attend_span(
     of_sinks: bool,
     span: int,
     queries: Pointer,
+    first_query: int,
+    count: int,
     scratch: Pointer,
     stored: Element,
 ) -> None:
-    group, width = op.heads // op.kv_heads, op.value_width
-    count, per_step = block.count * group, 4 // size_of(stored)
+    group, width, per_step = op.heads // op.kv_heads, op.value_width, 4 // size_of(stored)
     pages, ahead = pointer(scratch + _PAGES, np.int64), pointer(scratch + _PAGES_AHEAD, np.int64)
     scores, weights = scratch + _SCORES, pointer(scratch + _WEIGHTS, queries)
     key_bytes = op.head_dim * PAGE_SIZE * size_of(stored)
@@ -174,8 +204,8 @@ def _attend_span(
         for row in range(0 if is_whole else rows):
             seen_from, seen_to = _visible(op, block, (tile + row) // group, of_sinks)
             _hide(scores + row * SPAN, low, high, seen_from - span, seen_to - span)
-        states = scratch + (_STATES + tile * _STATE)
-        sums = scratch + (_STATES + count * _STATE + tile * width)
+        states = scratch + (_STATES + (first_query + tile) * _STATE)
+        sums = scratch + (_STATES + PAGE_SIZE * group * _STATE + (first_query + tile) * width)
         _weigh(rows, scores, weights, low, high, scale, states, sums, width)
         first_step, end_step = low // per_step, (high + per_step - 1) // per_step
         for column in range(0, width, PANEL):
