@@ -201,8 +201,9 @@ from callboard_runtime.backends.cpu.kernels import machine
 assert not machine.HAS_BF16_DOT
 
 async def score(backend, **settings):
-    async with callboard.open_runtime(sys.argv[1], backend=backend, device="cpu", dtype="bfloat16", **settings) as r:
-        result = await r.generate(range(200), max_tokens=0, prompt_logprobs_from=0)
+    model = callboard.load_model(sys.argv[1], backend=backend, device="cpu", dtype="bfloat16")
+    async with callboard.open_runtime(model, **settings) as runtime:
+        result = await runtime.generate(range(200), max_tokens=0, prompt_logprobs_from=0)
         return result.prompt_logprobs[1:]
 
 async def main():
