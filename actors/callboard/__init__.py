@@ -1,5 +1,6 @@
 """An LLM inference runtime that lives inside a trio or asyncio program."""
 
+from callboard.adapter import Adapter
 from callboard.errors import (
     Aborted,
     CallboardError,
@@ -22,6 +23,7 @@ from callboard_runtime.text.tools import ToolCall
 
 __all__ = [
     "Aborted",
+    "Adapter",
     "CallboardError",
     "Choice",
     "Delta",

@@ -14,9 +14,11 @@ from callboard.errors import InvalidRequest
 from callboard.guides import CONSTRAINTS, build_guide, shape_of
 from callboard.options import check_options
 from callboard.prompts import Encoded, check_token_ids, encode_prompt, is_token_ids, too_long
+from callboard.weights import Weights
 from callboard_runtime.parts import ModelParts
 from callboard_runtime.scheduling.jobs import Job
-from callboard_runtime.scheduling.plan import PAGE_SIZE, Sampling
+from callboard_runtime.scheduling.plan import PAGE_SIZE, Lora, Sampling
+from callboard_runtime.scheduling.scheduler import Limits
 from callboard_runtime.text.reply import Reply, ReplyStyle
 
 ENDLESS = 2**62
@@ -45,7 +47,8 @@ def is_quick(prompt: Any, options: Mapping[str, Any]) -> bool:
 class Admission:
     parts: ModelParts
     defaults: Mapping[str, Any]
-    pages: int
+    limits: Limits
+    weights: Weights
 
     def encode(self, prompt: Any, options: Mapping[str, Any]) -> Encoded:
         unbounded = "window" in options or "truncate_prompt_tokens" in options
@@ -89,13 +92,15 @@ class Admission:
         if not prompt:
             raise InvalidRequest("the prompt is empty")
         stop_tokens = self.parts.info.eos_token_ids.union(options.get("stop_token_ids", ()))
-        salt = options.get("cache_salt")
+        self._check_model_allows(options)
+        lora = self._lora(options)
         job = Job(
             prompt,
             max_tokens=ENDLESS,
             stop_tokens=frozenset() if options["ignore_eos"] else stop_tokens,
             priority=options["priority"],
-            namespace=b"" if salt is None else b"salt:" + salt.encode(errors="surrogatepass"),
+            namespace=_namespace(lora, options.get("cache_salt")),
+            lora=lora,
             window=options.get("window"),
             may_draft=options["n"] == 1 and "logits_processor" not in options,
         )
@@ -113,6 +118,28 @@ class Admission:
                 )
             job.score_from = first if 0 <= first < len(prompt) - 1 else None
         return job
+
+    def _check_model_allows(self, options: Mapping[str, Any]) -> None:
+        if "window" in options and self.parts.info.backend == "transformers":
+            raise InvalidRequest("window: a model that runs through transformers cannot keep one")
+        if not (slots := self.limits.states):
+            return
+        if "window" in options:
+            raise InvalidRequest(
+                "window: the model or its draft model has a recurrent state, which cannot forget"
+            )
+        if options["n"] > slots:
+            raise InvalidRequest(
+                f"n={options['n']} can never fit the cache, which holds {slots} recurrent states "
+                "(kv_cache_bytes)"
+            )
+
+    def _lora(self, options: dict[str, Any]) -> Lora | None:
+        if "adapter" in options:
+            return self.weights.lora(options["adapter"], options.setdefault("adapter_scale", 1.0))
+        if "adapter_scale" in options:
+            raise InvalidRequest("adapter_scale needs an adapter")
+        return None
 
     def _max_tokens(self, job: Job, options: Mapping[str, Any]) -> int:
         length, context = len(job.prompt), self.parts.info.context_length
@@ -134,18 +161,24 @@ class Admission:
         certain = asked if unstoppable or job.window else min(asked, options["min_tokens"])
         if room < max(certain, 1):
             raise InvalidRequest(
-                f"the request can never fit the KV cache, which holds {self.pages * PAGE_SIZE} "
-                f"tokens (kv_cache_bytes): its prompt has {length}, and max_tokens is {asked}"
+                f"the request can never fit the KV cache, which holds "
+                f"{self.limits.pages * PAGE_SIZE} tokens (kv_cache_bytes): "
+                f"its prompt has {length}, and max_tokens is {asked}"
             )
         return asked
 
     def room_in_cache(self, job: Job, choices: int) -> int:
         """The most tokens that each choice could draw, if the job had the cache to itself."""
-        if job.pages_to_reach([ENDLESS] * choices) <= self.pages:
+        if job.pages_to_reach([ENDLESS] * choices) <= self.limits.pages:
             return ENDLESS
         shared = job.pages_to_reach([])
-        each = shared + (self.pages - shared) // choices
+        each = shared + (self.limits.pages - shared) // choices
         return each * PAGE_SIZE - len(job.prompt) + 1  # The last token is never computed.
+
+
+def _namespace(lora: Lora | None, salt: str | None) -> bytes:
+    """New weights need no part in it, since they come with a new cache."""
+    return repr((lora and (lora.serial, lora.scale), salt)).encode()
 
 
 def _sampling(options: Mapping[str, Any], index: int, vocab_size: int) -> Sampling:

@@ -20,6 +20,7 @@ from callboard.logs import log
 from callboard.mailbox import Bell, Mailbox
 from callboard.request_actor import Abort, EngineDown, RequestActor
 from callboard.results import Statistics
+from callboard.weights import Weights
 from callboard_runtime.scheduling.jobs import Job, State
 from callboard_runtime.scheduling.plan import Plan, TickResult
 from callboard_runtime.scheduling.reports import (
@@ -50,9 +51,11 @@ class BatchActor:
         self,
         scheduler: Scheduler,
         driver: Driver,
+        weights: Weights,
         max_waiting: int | None,
     ) -> None:
         self.scheduler = scheduler
+        self.weights = weights
         self._driver = driver
         self._max_waiting = max_waiting
         self._mailbox: Mailbox[TickResult | Exception] = Mailbox()
@@ -143,6 +146,7 @@ class BatchActor:
             if type(report) is Advanced:
                 self._tokens_generated += len(report.tokens)
                 self._failures_in_a_row = 0
+                actor.weight_version = self.weights.version
                 actor.deliver(report)
             elif isinstance(report, Started):
                 actor.started_at = anyio.current_time()
@@ -298,6 +302,7 @@ class BatchActor:
 
     async def _replace_engine(self) -> None:
         self._forget_ticks()
+        self.weights.install()
         await self.start_engine()
 
     def _forget_ticks(self) -> None:

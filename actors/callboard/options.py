@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, TypedDict, cast
 
+from callboard.adapter import Adapter
 from callboard.checks import (
     Unfit,
     apply_checks,
@@ -102,6 +103,9 @@ class Options(TypedDict, total=False):
     parallel_tool_calls: Annotated[bool | None, flag]
     thinking: Annotated[bool | None, flag]
     reasoning_budget: Annotated[int | None, integer(0)]
+
+    adapter: Annotated[Adapter | None, instance(Adapter, "what load_adapter returned")]
+    adapter_scale: Annotated[float | None, number(0, 2)]
 
     window: Annotated[SinkWindow | None, instance(SinkWindow, "a SinkWindow")]
     cache_salt: Annotated[str | None, text(1024, shortest=0)]

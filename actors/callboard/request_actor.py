@@ -66,6 +66,7 @@ class RequestActor:
         self.pauses: set[PauseReason] = set()
         """The batch actor's to change."""
         self.started_at: float | None = None
+        self.weight_version = batch.weights.version
         self._batch = batch
         self._scope = anyio.CancelScope(deadline=called_at + options.get("timeout", math.inf))
         self._called_at = called_at
@@ -240,4 +241,5 @@ class RequestActor:
                 decode=None if first is None else now - first,
                 total=now - self._called_at,
             ),
+            weight_version=self.weight_version,
         )

@@ -79,6 +79,8 @@ class Result:
     seed: int
     usage: Usage
     timings: Timings
+    weight_version: int = 0
+    """How many times `update_weights` had taken effect when the last token was drawn."""
 
     @property
     def text(self) -> str:

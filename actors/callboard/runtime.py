@@ -9,6 +9,7 @@ from typing import Any, Unpack, get_args
 import anyio
 import anyio.lowlevel
 
+from callboard.adapter import Adapter
 from callboard.admission import Admission
 from callboard.batch_actor import BatchActor, PauseMode
 from callboard.driver import run_abandonable
@@ -23,6 +24,7 @@ from callboard.request_actor import OutputLimits
 from callboard.results import Result, Statistics
 from callboard.session import Session
 from callboard.settings import Settings, choose_limits, split_settings
+from callboard.weights import Weights
 from callboard_runtime.engine.engine import Engine
 from callboard_runtime.engine.runner import RunnerSettings
 from callboard_runtime.scheduling.drafts import Drafter, ModelDrafter, NgramDrafter
@@ -102,6 +104,31 @@ class Runtime:
         """
         await self._batch.reset()
 
+    async def load_adapter(self, source: str | os.PathLike[str], /) -> Adapter:
+        """Read a LoRA adapter that PEFT saved, from a folder or the hub, while requests run.
+
+        Raises `ModelError` if it does not fit the model, or uses more than plain LoRA and rsLoRA.
+        """
+        self._batch.check_open()
+        return await self._batch.weights.load_adapter(source)
+
+    async def unload_adapter(self, adapter: Adapter, /) -> None:
+        """Refuse the adapter from now on. Requests that have it already finish with it."""
+        await anyio.lowlevel.checkpoint()
+        self._batch.weights.unload_adapter(adapter)
+
+    async def update_weights(self, source: str | os.PathLike[str] | Mapping[str, Any], /) -> int:
+        """Replace some or all weights, from a checkpoint or from tensors. Return the new version.
+
+        The tensors are copied, and take effect between two ticks, in this runtime alone. Live
+        requests and sessions recompute their pages and go on. A `ModelError` means that nothing
+        has changed. A cancelled update takes effect wholly or not at all.
+        """
+        self._batch.check_open()
+        version = await self._batch.weights.stage(source)
+        await self._batch.reset()
+        return version
+
     def statistics(self) -> Statistics:
         return self._batch.statistics()
 
@@ -125,13 +152,14 @@ async def open_runtime(
     elif loading:
         raise InvalidRequest(f"{min(loading)} belongs to load_model, and this model is loaded")
 
-    scheduler, open_engine = _equip(model, chosen)
+    weights = Weights(model._network, model.info)
+    scheduler, open_engine = _equip(model, weights, chosen)
     driver = model._new_driver(open_engine)
-    batch = BatchActor(scheduler, driver, chosen.get("max_waiting"))
+    batch = BatchActor(scheduler, driver, weights, chosen.get("max_waiting"))
     reception = Reception(
         batch,
         driver,
-        Admission(model._parts, model._defaults, scheduler.limits.pages),
+        Admission(model._parts, model._defaults, scheduler.limits, weights),
         OutputLimits(chosen["max_output_bytes"], chosen["max_backlog"]),
     )
     runtime = Runtime(model, reception)
@@ -152,28 +180,30 @@ async def open_runtime(
                 tasks.cancel_scope.cancel()
     finally:
         await driver.close()
+        weights.close()
         runtime._model = None  # A closed runtime that someone keeps must not keep the weights.
         log("info", "runtime closed", model=model.info.name)
         if escaped is not None:
             raise escaped
 
 
-def _equip(model: Model, settings: Mapping[str, Any]) -> tuple[Scheduler, partial[Engine]]:
+def _equip(
+    model: Model, weights: Weights, settings: Mapping[str, Any]
+) -> tuple[Scheduler, partial[Engine]]:
     """A scheduler for the model and these settings, and a way to start engines to match."""
-    network, speculate = model._network, settings["speculate"]
-    footprint = network.footprint()
+    speculate, footprint = settings["speculate"], model._network.footprint()
     drafter: Drafter | None = (
         NgramDrafter(footprint.free_rows) if speculate and footprint.free_rows else None
     )
-    networks, draft_footprint = [network], None
+    runner_openers, draft_footprint = [weights.open_runner], None
     if isinstance(speculate, Model):
         if not model._parts.has_vocabulary_of(speculate._parts):
             raise InvalidRequest("speculate: the draft model has another vocabulary")
-        networks.append(speculate._network)
+        runner_openers.append(speculate._network.open_runner)
         draft_footprint = speculate._network.footprint()
         relative_cost = draft_footprint.weight_bytes / max(1, footprint.weight_bytes)
         drafter = ModelDrafter(footprint.free_rows, relative_cost)
     limits = choose_limits(settings, footprint, draft_footprint)
     runner = RunnerSettings(limits, settings.get("threads"), settings.get("deterministic"))
-    openers = [partial(network.open_runner, runner) for network in networks]
+    openers = [partial(open_runner, runner) for open_runner in runner_openers]
     return Scheduler(limits, drafter), partial(Engine, *openers)

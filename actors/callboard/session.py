@@ -27,8 +27,16 @@ from callboard_runtime.text.messages import normalize_messages
 
 Content: TypeAlias = str | Message | Sequence[Message]
 
-_SEALED = ("max_tokens", "thinking", "tools", "window", "truncate_prompt_tokens")
-"""The options that decide a turn's prompt and its room."""
+_SEALED = (
+    "max_tokens",
+    "thinking",
+    "tools",
+    "window",
+    "truncate_prompt_tokens",
+    "adapter",
+    "adapter_scale",
+)
+"""The options that decide a turn's prompt, its room and its weights."""
 
 
 @attrs.frozen(eq=False)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypedDict, cast
 from callboard.checks import apply_checks, checks_of, flag, instance, integer
 from callboard.errors import InvalidRequest
 from callboard.model import LoadSettings, Model
+from callboard.options import MAX_CHOICES
 from callboard_runtime.engine.runner import Footprint
 from callboard_runtime.scheduling.plan import PAGE_SIZE
 from callboard_runtime.scheduling.scheduler import Limits
@@ -49,16 +50,26 @@ def split_settings(given: Mapping[str, Any]) -> tuple[dict[str, Any], LoadSettin
 def choose_limits(settings: Mapping[str, Any], main: Footprint, draft: Footprint | None) -> Limits:
     page_bytes = main.page_bytes + (draft.page_bytes if draft else 0)
     cache_bytes = settings.get("kv_cache_bytes", main.kv_cache_bytes)
-    if cache_bytes < page_bytes:
+    recurrent_bytes = main.recurrent_bytes + (draft.recurrent_bytes if draft else 0)
+    if cache_bytes < page_bytes + recurrent_bytes:
         raise InvalidRequest(
             f"kv_cache_bytes={cache_bytes} is less than one page, "
             f"which takes {page_bytes} bytes for {PAGE_SIZE} tokens"
+            + (f", and one recurrent state of {recurrent_bytes} bytes" if recurrent_bytes else "")
         )
     host_bytes = settings.get("host_cache_bytes", main.host_cache_bytes)
+    max_running = settings.get("max_running", main.max_running)
+    states = host_states = 0
+    if recurrent_bytes:  # They get up to half of each budget.
+        useful = 2 * max_running + MAX_CHOICES
+        states = max(1, min(cache_bytes // 2 // recurrent_bytes, useful))
+        host_states = host_bytes // 2 // recurrent_bytes
     return Limits(
-        pages=min(cache_bytes // page_bytes, _MAX_PAGES),
-        host_pages=min(host_bytes // page_bytes, _MAX_PAGES),
-        max_running=settings.get("max_running", main.max_running),
+        pages=min(max(1, (cache_bytes - states * recurrent_bytes) // page_bytes), _MAX_PAGES),
+        host_pages=min((host_bytes - host_states * recurrent_bytes) // page_bytes, _MAX_PAGES),
+        states=states,
+        host_states=host_states,
+        max_running=max_running,
         max_batch_tokens=settings.get("max_batch_tokens", main.max_batch_tokens),
         prefix_cache=settings["prefix_cache"],
     )

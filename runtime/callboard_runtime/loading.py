@@ -115,7 +115,7 @@ def _context(own: int, asked: int | None) -> int:
 
 def _state_bytes(config: DecoderConfig, dtype: torch.dtype) -> int:
     slots = pages_for(config.context_length) * PAGE_SIZE
-    return slots * config.cached_values_per_token * dtype.itemsize
+    return slots * config.cached_values_per_token * dtype.itemsize + config.recurrent_bytes
 
 
 def _load_decoder(

@@ -38,6 +38,19 @@ ODD = {
     "num_attention_heads": 3,
     "num_key_value_heads": 1,
 }
+NEWER = {
+    "gemma": {"model_type": "gemma3_text", "sliding_window_pattern": 2},
+    "hybrid": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248_320,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+        "full_attention_interval": 2,
+    },
+}
 
 
 class AbsentGpu:
@@ -60,16 +73,26 @@ def quantized_launches():
     yield from (each for each in launches("odd", tensors) if each.kernel.__name__ == "embed")
 
 
-def launches(model, tensors=None):
+def newer_launches():
+    """What Gemma 3, Qwen3.5 and adapters add: kernels of their own, and heads of 256."""
+    added = {"gemma": {"activate", "add_norm", "attend"}, "hybrid": {"recur", "gate_rows", "adapt"}}
+    for model, names in added.items():
+        each = launches(model, has_adapters=model == "hybrid")
+        yield from (launch for launch in each if launch.kernel.__name__ in names)
+
+
+def launches(model, tensors=None, has_adapters=False):
     """`odd` has biases and no round size, in float16. The others are in bfloat16."""
     is_odd = model == "odd"
-    config = parse_config((ODD if is_odd else CONFIGS[model]) | {"num_hidden_layers": 2})
+    config = parse_config((ODD if is_odd else (CONFIGS | NEWER)[model]) | {"num_hidden_layers": 2})
     packer = TorchPacker(NOWHERE, torch.float16 if is_odd else torch.bfloat16)
     decoder, lane = load_decoder(config, tensors or ShapesOnly(), packer), InterpreterLane()
     lane.device, lane.processors = NOWHERE, 132
     for deterministic in [False] if is_odd else [False, True]:
-        settings = RunnerSettings(Limits(1000, 0, 256, 16 if is_odd else 2048), None, deterministic)
-        yield from Program(lane, decoder, settings, lambda: None).every_kernel()
+        settings = RunnerSettings(
+            Limits(1000, 0, 256, 16 if is_odd else 2048, states=4), None, deterministic
+        )
+        yield from Program(lane, decoder, settings, lambda: None).every_kernel(has_adapters)
 
 
 def describe(launch, compiled):
@@ -93,9 +116,9 @@ def describe(launch, compiled):
 
 def main(capability, *models):
     triton.runtime.driver.set_active(AbsentGpu(int(capability)))
-    seen = set()
-    for model in models or [*CONFIGS, "odd", "quantized"]:
-        for launch in quantized_launches() if model == "quantized" else launches(model):
+    seen, special = set(), {"quantized": quantized_launches, "newer": newer_launches}
+    for model in models or [*CONFIGS, "odd", "quantized", "newer"]:
+        for launch in special[model]() if model in special else launches(model):
             compiled = launch.compile()
             if compiled.hash not in seen:
                 seen.add(compiled.hash)

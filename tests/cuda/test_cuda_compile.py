@@ -10,10 +10,11 @@ import pytest
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
-MODELS = ["qwen3-0.6b", "odd", "quantized"]
+MODELS = ["qwen3-0.6b", "odd", "quantized", "newer"]
 KERNELS = {
     *("embed", "gather", "add_norm", "activate", "multiply"),
     *("locate", "rotate_and_store", "attend", "merge"),
+    *("adapt", "recur", "gate_rows"),
     *("survey", "copy_allowed", "edit", "weigh", "choose", "race", "finish"),
 }
 

@@ -132,7 +132,7 @@ def test_copies_chain_in_order_and_pin_only_the_chunks_that_they_touch(monkeypat
     pin = lane.pinned
     monkeypatch.setattr(lane, "pinned", lambda *a: pinned.append(pin(*a)) or pinned[-1])
     with lane.active():
-        store = pages.Pages(lane, config, EXACT, Limits(3, 101, 1, 1))
+        store = pages.Pages.of_keys(lane, config, EXACT, Limits(3, 101, 1, 1))
         before = noise(*store.cache.shape).to(EXACT)
         store.cache.copy_(before)
         store.copy([(0, 103), (1, 0), (2, 4), (103, 1), (1, 2), (4, 3), (3, 1)])

@@ -24,6 +24,7 @@ from callboard_runtime.backends.cuda.ops import RecordingOps
 from callboard_runtime.backends.cuda.workspace import Workspace
 from callboard_runtime.backends.reference import ReferenceOps
 from callboard_runtime.models.ops import Attention
+from callboard_runtime.models.stock import Site
 from callboard_runtime.models.weights import Linear
 from callboard_runtime.scheduling.plan import PAGE_SIZE, pages_for
 from callboard_runtime.scheduling.window import SinkWindow
@@ -51,7 +52,7 @@ class Pair:
         self.shape, upload = encode_batch(self.plan, group, deterministic)
         words = torch.frombuffer(bytearray(upload + bytes(16)), dtype=torch.int32).to(DEVICE)
         batch = Batch.within(words, self.shape, group)
-        workspace = Workspace(DEVICE, self.shape.rows, config)
+        workspace = Workspace(DEVICE, self.shape.rows)
         results = torch.tensor([[t, -1] for t in PREVIOUS_TOKENS], dtype=torch.int32, device=DEVICE)
         attention = AttentionRecorder(batch, self.cache, workspace, self.lane.processors)
         self.ops = RecordingOps(batch, results, attention, workspace, deterministic)
@@ -84,7 +85,6 @@ class Pair:
         layer = Attention(0, *sizes, sliding_window, *gains, config.eps)
         qkv = noise(self.plan.rows, (config.heads + 2 * config.kv_heads) * config.head_dim)
         query_norm, key_norm = map(self.on_device, gains)
-        self.ops.tape.append(self.ops.attention.locate_rows())
         ours = attrs.evolve(layer, query_norm=query_norm, key_norm=key_norm)
         actual, expected = (
             self.ops.attend(self.padded(qkv), ours),
@@ -150,8 +150,9 @@ def test_products(operation, rows, inputs, biased, deterministic, dtype):
     x, weight = noise(rows, inputs), noise(140, inputs, seed=1) / 16
     bias = noise(140, seed=2) if biased else None
     matrix = Linear(pair.on_device(weight), pair.on_device(bias))
-    actual = getattr(pair.ops, operation)(pair.padded(x), matrix)
-    pair.check((actual, getattr(pair.reference, operation)(x, Linear(weight, bias))))
+    rest = (Site(),) if operation == "linear" else (Site(), "silu")
+    actual = getattr(pair.ops, operation)(pair.padded(x), matrix, *rest)
+    pair.check((actual, getattr(pair.reference, operation)(x, Linear(weight, bias), *rest)))
 
 
 def test_keep_outputs_keeps_two_tensors_of_one_shape_apart():

@@ -1,104 +1,82 @@
 """The operations in plain torch, on any torch device: slow, short, and the others' yardstick."""
 
 import math
-from collections import deque
+from collections.abc import Sequence
+from itertools import pairwise
 
 import attrs
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from callboard_runtime.backends import reference_states
+from callboard_runtime.backends.eager import (
+    EagerRunner,
+    Pool,
+    refuse_tuned_settings,
+    slots_of,
+    tokens_of,
+)
 from callboard_runtime.backends.footprint import host_footprint
-from callboard_runtime.backends.reference_sampler import sample_outputs
 from callboard_runtime.backends.reference_weights import TorchPacker, look_up, project
+from callboard_runtime.backends.tunable import TunableNetwork
 from callboard_runtime.engine.runner import Footprint, RunnerSettings
-from callboard_runtime.errors import InvalidRequest
-from callboard_runtime.models.config import DecoderConfig
+from callboard_runtime.models.adapters import LowRank
+from callboard_runtime.models.config import Activation, DecoderConfig
 from callboard_runtime.models.decoder import Decoder, load_decoder
-from callboard_runtime.models.ops import Attention
+from callboard_runtime.models.ops import Attention, DeltaRule
+from callboard_runtime.models.stock import Site
 from callboard_runtime.models.weights import Linear, Tensors
-from callboard_runtime.scheduling.plan import PAGE_SIZE, Plan, Sampled, Segment, pages_for
-from callboard_runtime.scheduling.steering import Steering
+from callboard_runtime.scheduling.plan import PAGE_SIZE, Plan, Segment, pages_for
+from callboard_runtime.scheduling.scheduler import Limits
 from callboard_runtime.scheduling.window import SinkWindow
 
-_LOGITS_SLICE = 64
 
-
-class ReferenceNetwork:
+class ReferenceNetwork(TunableNetwork[Linear, Tensor]):
     def __init__(
         self, config: DecoderConfig, tensors: Tensors, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self._packer = TorchPacker(device, dtype)
-        self._decoder = load_decoder(config, tensors, self._packer)
+        self._device, self._dtype = device, dtype
+        packer = self._new_packer()
+        self._decoder = load_decoder(config, tensors, packer)
+        self._footprint = host_footprint(config, dtype.itemsize, packer.bytes_packed)
 
     def footprint(self) -> Footprint:
-        packer = self._packer
-        return host_footprint(self._decoder.config, packer.dtype.itemsize, packer.bytes_packed)
+        return self._footprint
 
     def open_runner(self, settings: RunnerSettings) -> "ReferenceRunner":
-        if settings.deterministic:
-            raise InvalidRequest("deterministic: the reference back end cannot promise that")
-        if settings.threads is not None:
-            raise InvalidRequest("threads: the reference back end uses torch's own threads")
-        return ReferenceRunner(self._decoder, settings.limits.pages, settings.limits.host_pages)
+        refuse_tuned_settings(settings, "reference")
+        return ReferenceRunner(self._decoder, settings.limits)
+
+    def _new_packer(self) -> TorchPacker:
+        return TorchPacker(self._device, self._dtype)
+
+    def _pack_adapter(self, pairs: Sequence[LowRank | None]) -> list[LowRank | None]:
+        device = self._device
+        return [pair and LowRank(pair.down.to(device), pair.up.to(device)) for pair in pairs]
 
 
-@attrs.define
-class _Tick:
-    plan: Plan
-    steering: dict[int, Steering] = attrs.Factory(dict)
-    states: Tensor | None = None
-
-
-class ReferenceRunner:
-    """Computes a tick only when it is asked for results, since torch may not return before."""
-
-    def __init__(self, decoder: Decoder[Linear, Tensor], pages: int, host_pages: int) -> None:
+class ReferenceRunner(EagerRunner):
+    def __init__(self, decoder: Decoder[Linear, Tensor], limits: Limits) -> None:
+        super().__init__()
         self._decoder = decoder
         config, like = decoder.config, decoder.final_norm
-        page = (config.layers, 2, PAGE_SIZE, config.kv_heads, config.head_dim)
-        self._cache = like.new_empty((pages, *page))
-        self._host = like.new_empty((host_pages, *page), device="cpu")
-        self._ticks: deque[_Tick] = deque()
-        self._previous_tokens: list[int] = []
-
-    def launch(self, plan: Plan) -> None:
-        self._ticks.append(_Tick(plan))
-
-    def logits(self, output: int) -> Tensor:
-        return self._head(self._forward(self._ticks[-1])[output]).cpu()
-
-    def sample(self, steering: dict[int, Steering]) -> None:
-        self._ticks[-1].steering = steering
-
-    def collect(self) -> Sampled:
-        tick = self._ticks.popleft()
-        rows = (
-            row
-            for part in torch.split(self._forward(tick), _LOGITS_SLICE)
-            for row in self._head(part)
-        )
-        sampled = sample_outputs(tick.plan, rows, tick.steering)
-        self._previous_tokens = sampled.tokens
-        return sampled
+        page = (config.attention_layers, 2, PAGE_SIZE, config.kv_heads, config.head_dim)
+        self._pages = Pool(like, limits.pages, limits.host_pages, page)
+        self._slots = Pool(like.float(), limits.states, limits.host_states, config.state_shape)
 
     def close(self) -> None:
-        self._ticks.clear()
-        self._cache = self._host = torch.empty(0)
+        super().close()
+        self._pages = self._slots = Pool(torch.empty(0), 0, 0, ())
 
-    def _forward(self, tick: _Tick) -> Tensor:
-        if tick.states is None:
-            for source, destination in tick.plan.copies:
-                self._page(destination).copy_(self._page(source))
-            ops = ReferenceOps(tick.plan.segments, self._cache, self._previous_tokens)
-            tick.states = self._decoder.forward(ops)
-        return tick.states
+    def _compute(self, plan: Plan, previous_tokens: list[int]) -> Tensor:
+        self._pages.copy(plan.copies)
+        self._slots.copy(plan.state_copies)
+        ops = ReferenceOps(plan.segments, self._pages.device, previous_tokens, self._slots.device)
+        return self._decoder.forward(ops)
 
     def _head(self, states: Tensor) -> Tensor:
         return project(states, self._decoder.head).float()
-
-    def _page(self, page: int) -> Tensor:
-        return self._cache[page] if page < len(self._cache) else self._host[page - len(self._cache)]
 
 
 @attrs.frozen
@@ -106,10 +84,10 @@ class ReferenceOps:
     segments: list[Segment]
     cache: Tensor  # [pages, layers, 2, PAGE_SIZE, kv_heads, head_dim]
     previous_tokens: list[int]
+    slots: Tensor = attrs.Factory(lambda: torch.empty(0))  # [states, *state_shape]
 
     def embed(self, table: Linear) -> Tensor:
-        tokens = [token for segment in self.segments for token in segment.tokens]
-        return look_up(table, [t if t >= 0 else self.previous_tokens[~t] for t in tokens])
+        return look_up(table, tokens_of(self.segments, self.previous_tokens))
 
     def add_norm(
         self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float
@@ -117,12 +95,33 @@ class ReferenceOps:
         residual = residual if delta is None else residual + delta
         return residual, _norm(residual, weight, eps).to(weight.dtype)
 
-    def linear(self, x: Tensor, matrix: Linear) -> Tensor:
-        return project(x, matrix)
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return _norm(x.float(), weight, eps)
 
-    def gated_linear(self, x: Tensor, matrix: Linear) -> Tensor:
-        gate, up = self.linear(x, matrix).float().chunk(2, dim=-1)
+    def linear(self, x: Tensor, matrix: Linear, site: Site) -> Tensor:
+        out = project(x, matrix)
+        parts = zip(self.segments, self._by_segment(x), self._by_segment(out), strict=True)
+        for segment, inputs, outputs in parts:
+            if lora := segment.lora:
+                for index, (first, end) in enumerate(pairwise(site.edges), site.first):
+                    if pair := lora.weights[index]:
+                        added = inputs.float() @ pair.down.T @ pair.up.T
+                        outputs[:, first:end] += added * lora.scale
+        return out
+
+    def gated_linear(self, x: Tensor, matrix: Linear, site: Site, activation: Activation) -> Tensor:
+        gate, up = self.linear(x, matrix, site).float().chunk(2, dim=-1)
+        if activation == "gelu":
+            return (functional.gelu(gate, approximate="tanh") * up).to(x.dtype)
         return (functional.silu(gate) * up).to(x.dtype)
+
+    def gate(self, x: Tensor, logits: Tensor) -> Tensor:
+        return (x * logits.float().sigmoid()).to(x.dtype)
+
+    def recur(self, x: Tensor, rule: DeltaRule[Tensor]) -> Tensor:
+        slots = self.slots[:, rule.layer]
+        parts = zip(self.segments, self._by_segment(x.float()), strict=True)
+        return torch.cat([reference_states.recur(*each, rule, slots) for each in parts]).to(x.dtype)
 
     def attend(self, qkv: Tensor, attention: Attention[Tensor]) -> Tensor:
         heads = qkv.float().view(len(qkv), -1, attention.head_dim)
@@ -135,7 +134,11 @@ class ReferenceOps:
         return torch.cat([part[-segment.outputs :] for segment, part in parts])
 
     def _by_segment(self, x: Tensor) -> tuple[Tensor, ...]:
-        return x.split_with_sizes([len(segment.tokens) for segment in self.segments])
+        """Of a tick's rows, or of its outputs."""
+        sizes = [len(segment.tokens) for segment in self.segments]
+        if sum(sizes) != len(x):
+            sizes = [segment.outputs for segment in self.segments]
+        return x.split_with_sizes(sizes)
 
     def _attend_segment(self, segment: Segment, qkv: Tensor, layer: Attention[Tensor]) -> Tensor:
         query, key, value = qkv.split_with_sizes([layer.heads, layer.kv_heads, layer.kv_heads], 1)
@@ -146,8 +149,8 @@ class ReferenceOps:
         window = segment.sequence.job.window or SinkWindow(0, end)
         positions = torch.arange(segment.start, end)
 
-        slots = torch.arange(end - segment.skipped * PAGE_SIZE)
-        pages, offsets = torch.tensor(segment.pages)[slots // PAGE_SIZE], slots % PAGE_SIZE
+        pages, offsets = slots_of(segment)
+        slots = torch.arange(len(pages))
         keys, values = self.cache[:, layer.layer].unbind(1)
         new = pages[-len(qkv) :], offsets[-len(qkv) :]
         keys[new], values[new] = _rotate(key, positions, layer).to(keys), value.to(values)

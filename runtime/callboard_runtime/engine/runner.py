@@ -1,6 +1,8 @@
 """What the engine needs from a back end."""
 
-from typing import Any, Protocol
+import os
+from collections.abc import Mapping
+from typing import Any, Protocol, runtime_checkable
 
 import attrs
 
@@ -51,6 +53,8 @@ class Footprint:
     max_batch_tokens: int
     free_rows: int
     """How many rows take as long to compute as the weights take to read."""
+    recurrent_bytes: int = 0
+    """Of one sequence's recurrent state, if the model has one."""
 
 
 class Network(Protocol):
@@ -60,3 +64,23 @@ class Network(Protocol):
 
     def open_runner(self, settings: RunnerSettings) -> Runner:
         """Raises `InvalidRequest` for a setting that it cannot honour."""
+
+
+@attrs.frozen
+class LoadedAdapter:
+    weights: object
+    """For `Lora.weights`."""
+    rank: int
+
+
+@runtime_checkable
+class Tunable(Protocol):
+    """A network that takes adapters and updates. Both block, and may raise `ModelError`."""
+
+    def load_adapter(self, source: str | os.PathLike[str]) -> LoadedAdapter:
+        """It fits every network that `with_weights` derives from this one, too."""
+
+    def with_weights(
+        self, source: str | os.PathLike[str] | Mapping[str, Any], quantize: str | None
+    ) -> Network:
+        """Another network, which shares whatever weights `source` leaves out."""

@@ -1,23 +1,31 @@
-"""The decoder of Llama, Mistral, Qwen2 and Qwen3, which differ only in their configs."""
+"""The decoder of every family: Llama, Mistral, Qwen2, Qwen3, Qwen3.5 and Gemma 3.
+
+An embedding's scale is never applied. The residual is kept divided by it, which norms cannot tell
+once their epsilon is divided too, and what joins the residual is divided by its own norm's weights.
+"""
 
 from typing import Generic
 
 import attrs
 
 from callboard_runtime.models.config import DecoderConfig
-from callboard_runtime.models.ops import Attention, Matrix, Ops, Rows, Vector
-from callboard_runtime.models.weights import Linear, Packer, Tensors, read_linear, same_values
+from callboard_runtime.models.mixers import DeltaNet, SelfAttention
+from callboard_runtime.models.ops import Ops, Rows
+from callboard_runtime.models.stock import Loader, Matrix, Part, Projection, Stock, Vector
+from callboard_runtime.models.weights import Packer, Tensors, read_weight, same_values
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @attrs.frozen
 class Layer(Generic[Matrix, Vector]):
-    attention_norm: Vector
-    qkv: Matrix
-    attention: Attention[Vector]
-    output: Matrix
+    mixer_norm: Vector
+    mixer: SelfAttention[Matrix, Vector] | DeltaNet[Matrix, Vector]
+    mixed_norm: Vector | None
     mlp_norm: Vector
-    gate_up: Matrix
-    down: Matrix
+    gate_up: Projection[Matrix]
+    down: Projection[Matrix]
+    down_norm: Vector | None
 
 
 @attrs.frozen
@@ -27,79 +35,78 @@ class Decoder(Generic[Matrix, Vector]):
     layers: list[Layer[Matrix, Vector]]
     final_norm: Vector
     head: Matrix
+    stock: Stock[Matrix, Vector]
 
     def forward(self, ops: Ops[Rows, Matrix, Vector]) -> Rows:
         """The final states of a tick's outputs. The back end applies `head`, a slice at a time."""
-        eps = self.config.eps
+        config = self.config
+        eps = config.eps / config.embedding_scale**2
+
+        def finish(x: Rows, projection: Projection[Matrix], norm: Vector | None) -> Rows:
+            delta = ops.linear(x, *projection)
+            return delta if norm is None else ops.norm(delta, norm, config.eps)
+
         residual, delta = ops.embed(self.embedding), None  # [rows, hidden]
         for layer in self.layers:
-            residual, x = ops.add_norm(residual, delta, layer.attention_norm, eps)
-            x = ops.linear(x, layer.qkv)  # [rows, (heads + 2 * kv_heads) * head_dim]
-            x = ops.attend(x, layer.attention)  # [rows, heads * head_dim]
+            residual, x = ops.add_norm(residual, delta, layer.mixer_norm, eps)
+            x = layer.mixer.mix(ops, x)
             if layer is self.layers[-1]:  # The other rows were needed only for the cache.
                 residual, x = ops.keep_outputs(residual), ops.keep_outputs(x)
-            delta = ops.linear(x, layer.output)
+            delta = finish(x, layer.mixer.output, layer.mixed_norm)
             residual, x = ops.add_norm(residual, delta, layer.mlp_norm, eps)
-            x = ops.gated_linear(x, layer.gate_up)  # [rows, intermediate]
-            delta = ops.linear(x, layer.down)
+            x = ops.gated_linear(x, *layer.gate_up, config.activation)  # [rows, intermediate]
+            delta = finish(x, layer.down, layer.down_norm)
         return ops.add_norm(residual, delta, self.final_norm, eps)[1]  # [outputs, hidden]
 
 
 def load_decoder(
-    config: DecoderConfig, tensors: Tensors, packer: Packer[Matrix, Vector]
+    config: DecoderConfig,
+    tensors: Tensors,
+    packer: Packer[Matrix, Vector],
+    previous: Decoder[Matrix, Vector] | None = None,
 ) -> Decoder[Matrix, Vector]:
-    hidden, intermediate, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
-    queries, keys = config.heads * head_dim, config.kv_heads * head_dim
+    """With `previous`, any tensors may be missing. The two decoders then share those weights."""
+    loader = Loader(tensors, packer, previous.stock if previous else None)
+    hidden, intermediate, net = config.hidden_size, config.intermediate_size, config.delta_net
 
-    def linear(name: str, outputs: int, inputs: int, biased: bool = False) -> Linear:
-        return read_linear(tensors, name, outputs, inputs, biased)
+    def norm(name: str, scale: float = 1.0) -> Vector:
+        return loader.vector(
+            f"{name}.weight", hidden, prepare=lambda weight: (weight + config.norm_offset) * scale
+        )
 
-    def norm(name: str, size: int) -> Vector:
-        return packer.vector(tensors.read(f"{name}.weight", size))
+    def post_norm(name: str) -> Vector | None:
+        return norm(name, 1 / config.embedding_scale) if config.post_norms else None
 
     def layer(index: int) -> Layer[Matrix, Vector]:
         at = f"model.layers.{index}"
+        before_mlp = "pre_feedforward" if config.post_norms else "post_attention"
         return Layer(
-            attention_norm=norm(f"{at}.input_layernorm", hidden),
-            qkv=packer.matrix(
-                linear(f"{at}.self_attn.q_proj", queries, hidden, config.qkv_bias),
-                linear(f"{at}.self_attn.k_proj", keys, hidden, config.qkv_bias),
-                linear(f"{at}.self_attn.v_proj", keys, hidden, config.qkv_bias),
+            mixer_norm=norm(f"{at}.input_layernorm"),
+            mixer=DeltaNet.load(config, net, index, loader)
+            if net and index in net.layers
+            else SelfAttention.load(config, index, loader),
+            mixed_norm=post_norm(f"{at}.post_attention_layernorm"),
+            mlp_norm=norm(f"{at}.{before_mlp}_layernorm"),
+            gate_up=loader.projection(
+                Part(f"{at}.mlp.gate_proj", intermediate, hidden, config.mlp_bias),
+                Part(f"{at}.mlp.up_proj", intermediate, hidden, config.mlp_bias),
+                gated=True,
             ),
-            attention=Attention(
-                layer=index,
-                heads=config.heads,
-                kv_heads=config.kv_heads,
-                head_dim=head_dim,
-                frequencies=config.frequencies,
-                sliding_window=config.sliding_windows[index],
-                query_norm=norm(f"{at}.self_attn.q_norm", head_dim) if config.qk_norm else None,
-                key_norm=norm(f"{at}.self_attn.k_norm", head_dim) if config.qk_norm else None,
-                eps=config.eps,
+            down=loader.projection(
+                Part(f"{at}.mlp.down_proj", hidden, intermediate, config.mlp_bias)
             ),
-            output=packer.matrix(
-                linear(f"{at}.self_attn.o_proj", hidden, queries, config.output_bias)
-            ),
-            mlp_norm=norm(f"{at}.post_attention_layernorm", hidden),
-            gate_up=packer.gated_matrix(
-                linear(f"{at}.mlp.gate_proj", intermediate, hidden, config.mlp_bias),
-                linear(f"{at}.mlp.up_proj", intermediate, hidden, config.mlp_bias),
-            ),
-            down=packer.matrix(
-                linear(f"{at}.mlp.down_proj", hidden, intermediate, config.mlp_bias)
-            ),
+            down_norm=post_norm(f"{at}.post_feedforward_layernorm"),
         )
 
-    def vocabulary(name: str) -> Linear:
-        return linear(name, config.vocab_size, hidden)
-
     # The largest tensors go first, while the copy that packing needs has memory to itself.
-    head = embedding = packer.matrix(vocabulary("model.embed_tokens"))
+    shape = config.vocab_size, hidden
+    head = embedding = loader.matrix(Part("model.embed_tokens", *shape))
+    tied = previous.head is previous.embedding if previous else config.tied_head
     # Like transformers, trust a stored head that differs from the embedding over the config.
-    if not config.tied_head or (
-        "lm_head.weight" in tensors
-        and not same_values(vocabulary("lm_head").weight, vocabulary("model.embed_tokens").weight)
+    if not tied or (
+        HEAD in tensors
+        and not same_values(*(read_weight(tensors, name, *shape) for name in (HEAD, EMBEDDING)))
     ):
-        head = packer.matrix(vocabulary("lm_head"))
+        head = loader.matrix(Part("lm_head", *shape))
     layers = [layer(index) for index in range(config.layers)]
-    return Decoder(config, embedding, layers, norm("model.norm", hidden), head)
+    return Decoder(config, embedding, layers, norm("model.norm"), head, loader.stock)

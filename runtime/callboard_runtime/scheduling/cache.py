@@ -8,9 +8,11 @@ from array import array
 from collections.abc import Iterable
 from hashlib import blake2b
 
+import attrs
+
 from callboard_runtime.scheduling.jobs import Job, PageTable, Sequence, Snapshot, State
 from callboard_runtime.scheduling.pages import PagePool
-from callboard_runtime.scheduling.plan import PAGE_SIZE, pages_for
+from callboard_runtime.scheduling.plan import PAGE_SIZE, Plan, pages_for
 from callboard_runtime.scheduling.window import SinkWindow
 
 
@@ -32,6 +34,15 @@ class Cache:
 
         Returns None if a running job is about to compute more of it, which is worth the wait.
         """
+        if (table := self._indexed_prefix(sequence, limit)) is None:
+            return None
+        length = table.capacity
+        for snapshot in sequence.job.bases or ():
+            if (shared := self._usable_length(snapshot, sequence, limit)) > length:
+                table, length = prefix_of(snapshot.table, shared), shared
+        return table, length
+
+    def _indexed_prefix(self, sequence: Sequence, limit: int) -> PageTable | None:
         job, table = sequence.job, PageTable()
         for page_number in range(self._indexable_pages(job, limit)):
             key = self._key(sequence, page_number)
@@ -41,11 +52,7 @@ class Cache:
                     return None
                 break
             table.pages.append(page)
-        length = table.capacity
-        for snapshot in job.bases or ():
-            if (shared := self._usable_length(snapshot, sequence, limit)) > length:
-                table, length = _prefix(snapshot.table, shared), shared
-        return table, length
+        return table
 
     def adopt(self, sequence: Sequence, table: PageTable, length: int) -> None:
         self.device.share(table.pages)
@@ -64,11 +71,28 @@ class Cache:
         """Give every choice the pages that the first has computed."""
         leader, *others = job.sequences
         for sequence in others:
-            self.adopt(sequence, _prefix(leader.table, leader.computed), leader.computed)
+            self.adopt(sequence, prefix_of(leader.table, leader.computed), leader.computed)
             sequence.indexed = leader.indexed
         job.forked = True
 
     # Growing and shrinking
+
+    def has_room(self, job: Job, pages: int) -> bool:
+        """Whether a job that needs this many more pages could be seated."""
+        return pages <= self.device.available
+
+    def seat(self, job: Job) -> None:
+        """Put on the device what a job needs there in order to run."""
+        if job.on_host:
+            self._move_to_device(job)
+
+    def complete(self, plan: Plan) -> None:
+        """Add the cache's own work to a plan."""
+        plan.copies, self.copies = self.copies, []
+
+    def rewind(self, sequence: Sequence, rejected: int) -> None:
+        """Take back what a tick computed for drafts, as far as it is of no use."""
+        sequence.computed -= rejected
 
     def shortfall(self, sequence: Sequence, end: int) -> int:
         """How many new pages the sequence needs in order to compute up to `end`."""
@@ -99,6 +123,8 @@ class Cache:
 
     def publish(self, sequence: Sequence) -> None:
         """Put the sequence's newly settled full pages into the prefix index."""
+        if sequence.settled < (sequence.indexed + 1) * PAGE_SIZE:
+            return
         if sequence.table.skipped or sequence.job.on_host:
             return
         for page_number in range(
@@ -122,14 +148,14 @@ class Cache:
 
     def move_to_host(self, job: Job) -> bool:
         """Move a job's computed pages out of the device, if host memory has room for them."""
-        tables = [_prefix(sequence.table, sequence.computed) for sequence in job.sequences]
+        tables = [prefix_of(sequence.table, sequence.computed) for sequence in job.sequences]
         if not 0 < len({page for table in tables for page in table.pages}) <= self.host.available:
             return False
         self._move(job, tables, self.device, self.host)
         job.on_host = True
         return True
 
-    def move_to_device(self, job: Job) -> None:
+    def _move_to_device(self, job: Job) -> None:
         self._move(job, [sequence.table for sequence in job.sequences], self.host, self.device)
         job.on_host = False
 
@@ -147,16 +173,17 @@ class Cache:
 
     def keep(self, sequence: Sequence) -> None:
         """Add what the sequence has settled to its job's snapshots."""
-        job, length = sequence.job, sequence.settled
-        if length and not job.on_host:
-            table = _prefix(sequence.table, length)
-            job.kept.append(
-                self._hold(Snapshot(sequence.tokens[:length], table, job.namespace, job.window))
-            )
+        if sequence.settled and not sequence.job.on_host:
+            self._keep(sequence, sequence.settled)
+
+    def _keep(self, sequence: Sequence, length: int, slot: int | None = None) -> None:
+        job, table = sequence.job, prefix_of(sequence.table, length)
+        snapshot = Snapshot(sequence.tokens[:length], table, job.namespace, job.window, slot)
+        job.kept.append(self._hold(snapshot))
 
     def duplicate(self, snapshots: Iterable[Snapshot]) -> list[Snapshot]:
         return [
-            self._hold(Snapshot(s.tokens, _prefix(s.table, len(s.tokens)), s.namespace, s.window))
+            self._hold(attrs.evolve(s, table=prefix_of(s.table, len(s.tokens))))
             for s in snapshots
             if s in self.snapshots
         ]
@@ -164,8 +191,11 @@ class Cache:
     def forget(self, snapshots: Iterable[Snapshot]) -> None:
         for snapshot in snapshots:
             if snapshot in self.snapshots:
-                del self.snapshots[snapshot]
-                self.device.release(snapshot.table.pages)
+                self._let_go(snapshot)
+
+    def _let_go(self, snapshot: Snapshot) -> None:
+        del self.snapshots[snapshot]
+        self.device.release(snapshot.table.pages)
 
     def _hold(self, snapshot: Snapshot) -> Snapshot:
         self.device.share(snapshot.table.pages)
@@ -207,7 +237,7 @@ class Cache:
         return keys[page_number]
 
 
-def _prefix(table: PageTable, length: int) -> PageTable:
+def prefix_of(table: PageTable, length: int) -> PageTable:
     return PageTable(table.pages[: pages_for(length) - table.skipped], table.skipped)
 
 

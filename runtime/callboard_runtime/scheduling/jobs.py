@@ -14,7 +14,7 @@ from array import array
 
 import attrs
 
-from callboard_runtime.scheduling.plan import PAGE_SIZE, Sampling, pages_for
+from callboard_runtime.scheduling.plan import PAGE_SIZE, Lora, Sampling, pages_for
 from callboard_runtime.scheduling.steering import Guide
 from callboard_runtime.scheduling.window import SinkWindow
 
@@ -47,6 +47,21 @@ class Snapshot:
     table: PageTable
     namespace: bytes
     window: SinkWindow | None
+    slot: int | None = None
+    """Holds the recurrent state after exactly these tokens, if the model has one."""
+
+
+@attrs.define(eq=False)
+class Memory:
+    """Where a sequence's recurrent state is, if the model has one."""
+
+    slot: int | None = None
+    length: int = 0
+    """How many tokens the slot will have taken in once the ticks in flight are done."""
+    origin: int | None = None
+    """The checkpoint to start from, while the sequence has no slot."""
+    checkpoints: dict[int, int | None] = attrs.Factory(dict)
+    """The positions at which the state is to be saved, each with its slot once it is planned."""
 
 
 @attrs.define(eq=False)
@@ -63,6 +78,7 @@ class Job:
     may_draft: bool = False
     bases: list[Snapshot] | None = None
     """Snapshots to start from. With a list here, even an empty one, the job fills `kept`."""
+    lora: Lora | None = None
 
     sequences: list[Sequence] = attrs.field(init=False, factory=list)
     """The choices that have not ended, in index order."""
@@ -93,7 +109,8 @@ class Job:
 
     @property
     def owns_device_pages(self) -> bool:
-        return not self.on_host and any(sequence.table.pages for sequence in self.sequences)
+        owners = (each.table.pages or each.memory.slot is not None for each in self.sequences)
+        return not self.on_host and any(owners)
 
     def pages_at(self, length: int) -> int:
         """The pages that one choice needs to get as far as `length` tokens."""
@@ -120,6 +137,7 @@ class Sequence:
     tokens: list[int] = attrs.field(init=False)
     """The prompt, then every accepted token."""
     table: PageTable = attrs.field(init=False, factory=PageTable)
+    memory: Memory = attrs.field(init=False, factory=Memory)
     computed: int = attrs.field(init=False, default=0)
     """How many tokens will have been computed once the ticks in flight are done."""
     settled: int = attrs.field(init=False, default=0)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import count
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 
@@ -26,6 +26,33 @@ Alternatives: TypeAlias = list[tuple[int, float]]
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
+
+
+@attrs.frozen
+class Lora:
+    """A loaded adapter, at one scale."""
+
+    serial: int
+    """Tells it from every other adapter that the runtime has ever loaded."""
+    scale: float
+    weights: Any = attrs.field(eq=False, repr=False)
+    """The back end's to know."""
+
+
+@attrs.frozen
+class StateUse:
+    """What a segment does to its recurrent state, which at position 0 starts from zeros."""
+
+    slot: int
+    rows: int
+    """How many rows the slot is to take in. Any after them are computed on a copy."""
+    saves: list[tuple[int, int]] = attrs.Factory(list)
+    """Up to two of (rows, slot): where else the state goes, after that many rows."""
+
+    def words(self) -> list[int]:
+        """Three pairs of rows and a slot, its own first. Those that are not needed are zeros."""
+        pairs = [(self.rows, self.slot), *self.saves, (0, 0), (0, 0)]
+        return [word for pair in pairs[:3] for word in pair]
 
 
 @attrs.frozen
@@ -57,6 +84,13 @@ class Segment:
     """One for each output that draws nothing: the token whose logprob it reports."""
     draws: int
     """How many outputs, after those, draw a token: 0 inside a prompt, else 1 plus the drafts."""
+    lora: Lora | None = None
+    state: StateUse | None = None
+
+    @property
+    def known(self) -> int:
+        """How many of the tokens are not drafts."""
+        return len(self.tokens) - max(0, self.draws - 1)
 
     @property
     def outputs(self) -> int:
@@ -94,6 +128,12 @@ class Plan:
     outputs: int = 0
     predictable: bool = True
     """Whether the next tick may be planned before this one's results are in."""
+    state_copies: list[tuple[int, int]] = attrs.Factory(list)
+    """Like `copies`, of slots."""
+
+    @property
+    def has_adapters(self) -> bool:
+        return any(segment.lora for segment in self.segments)
 
 
 @attrs.define

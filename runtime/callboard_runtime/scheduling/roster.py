@@ -131,14 +131,13 @@ class Roster:
         if job.on_host:
             needed = max(needed, len(owned))
         needed += HEADROOM_PAGES * sum(len(other.sequences) for other in self.running)
-        while cache.device.available < needed and self._reclaim_idle_pages(sparing=job):
+        while not cache.has_room(job, needed) and self._reclaim_idle_pages(sparing=job):
             pass
-        if cache.device.available < needed and self.running:
+        if not cache.has_room(job, needed) and self.running:
             if borrowed:
                 self.drop_pages(job)
             return False
-        if job.on_host:
-            cache.move_to_device(job)
+        cache.seat(job)
         end = len(leader.tokens if len(lengths) == 1 else job.prompt)
         if not job.forked and job.window is None and cache.can_grow(leader, end):
             cache.grow(leader, end)

@@ -25,6 +25,7 @@ from callboard_runtime.scheduling.reports import (
     Scored,
 )
 from callboard_runtime.scheduling.roster import Roster
+from callboard_runtime.scheduling.states import StatefulCache
 
 
 @attrs.frozen
@@ -34,12 +35,24 @@ class Limits:
     max_running: int
     max_batch_tokens: int
     prefix_cache: bool = True
+    states: int = 0
+    """Slots for recurrent states. Only a model that has such a state has any."""
+    host_states: int = 0
+
+
+def _new_cache(limits: Limits) -> Cache:
+    paging = limits.pages, limits.host_pages, limits.prefix_cache
+    return (
+        StatefulCache(*paging, limits.states, limits.host_states)
+        if limits.states
+        else Cache(*paging)
+    )
 
 
 class Scheduler:
     def __init__(self, limits: Limits, drafter: Drafter | None = None) -> None:
         self.limits = limits
-        self.cache = Cache(limits.pages, limits.host_pages, limits.prefix_cache)
+        self.cache = _new_cache(limits)
         self._reports: list[Report] = []
         self.roster = Roster(self.cache, limits.max_running, self._reports)
         self._drafter = drafter
@@ -77,8 +90,7 @@ class Scheduler:
             for sequence in job.sequences:
                 sequence.pending = 0
         self.roster.requeue(self.roster.running.copy())
-        limits = self.limits
-        self.cache = self.roster.cache = Cache(limits.pages, limits.host_pages, limits.prefix_cache)
+        self.cache = self.roster.cache = _new_cache(self.limits)
 
     # Planning
 
@@ -99,7 +111,7 @@ class Scheduler:
         roster.requeue(passed_over)
         if not plan.segments:
             return None
-        plan.copies, self.cache.copies = self.cache.copies, []
+        self.cache.complete(plan)
         return plan
 
     def _plan_job(self, plan: Plan, job: Job) -> None:
@@ -131,8 +143,13 @@ class Scheduler:
             return False
         tokens = [~sequence.pending_output] if sequence.pending else sequence.tokens[start:end]
         draws = int(end >= len(sequence.tokens))
-        if self._drafter and draws and job.may_draft and len(tokens) == 1:
-            drafts = self._draft(self._drafter, sequence, end, budget - 1)
+        if (
+            self._drafter
+            and draws
+            and job.may_draft
+            and (start >= len(job.prompt) or end == start + 1)
+        ):
+            drafts = self._draft(self._drafter, sequence, end, budget - len(tokens))
             tokens += drafts
             draws += len(drafts)
         targets: list[int] = []
@@ -141,11 +158,9 @@ class Scheduler:
         if not draws and not targets:
             targets = [0]  # One output all the same, to learn whether the chunk is finite.
 
-        table, first_output = sequence.table, plan.outputs
+        pages, skipped = sequence.table.pages[:], sequence.table.skipped
         plan.segments.append(
-            Segment(
-                sequence, start, tokens, table.pages[:], table.skipped, first_output, targets, draws
-            )
+            Segment(sequence, start, tokens, pages, skipped, plan.outputs, targets, draws, job.lora)
         )
         plan.rows += len(tokens)
         plan.outputs += len(targets) + draws
@@ -227,7 +242,7 @@ class Scheduler:
         sequence.pending -= 1
         tokens = segment.drawn(sampled)
         if drafted and self._drafter:
-            sequence.computed -= segment.draws - len(tokens)
+            self.cache.rewind(sequence, segment.draws - len(tokens))
             self._drafter.observe(sequence, drafted, len(tokens) - 1)
         first = segment.first_output + len(segment.targets)
         logprobs = sampled.logprobs[first : first + len(tokens)]
@@ -254,8 +269,7 @@ class Scheduler:
         # A job that was retracted while this tick ran has less than the tick computed.
         before, sequence.settled = sequence.settled, min(length, sequence.computed)
         job = sequence.job
-        if sequence.settled >= (sequence.indexed + 1) * PAGE_SIZE:
-            self.cache.publish(sequence)
+        self.cache.publish(sequence)
         if job.window and job.bases is not None and before < len(job.prompt) <= sequence.settled:
             # The next turn may part from this one early in the reply, where the window has left.
             self.cache.keep(sequence)

@@ -2,17 +2,21 @@
 
 import os
 from collections import deque
+from collections.abc import Sequence
 
 import torch
 
+from callboard_runtime.backends.cpu.adapters import PackedAdapter, pack_adapter
 from callboard_runtime.backends.cpu.crew import Crew
 from callboard_runtime.backends.cpu.memory import Array
 from callboard_runtime.backends.cpu.tape import LOGITS_SLICE, Tape
 from callboard_runtime.backends.cpu.ticks import TickBuffers
 from callboard_runtime.backends.cpu.weights import PanelPacker, Panels, Precision
 from callboard_runtime.backends.footprint import host_footprint
+from callboard_runtime.backends.tunable import TunableNetwork
 from callboard_runtime.engine.runner import Footprint, RunnerSettings
 from callboard_runtime.errors import ModelError
+from callboard_runtime.models.adapters import LowRank
 from callboard_runtime.models.config import DecoderConfig
 from callboard_runtime.models.decoder import Decoder, load_decoder
 from callboard_runtime.models.weights import Tensors
@@ -20,9 +24,10 @@ from callboard_runtime.scheduling.plan import Plan, Sampled
 from callboard_runtime.scheduling.steering import Steering
 
 
-class CpuNetwork:
+class CpuNetwork(TunableNetwork[Panels, Array]):
     def __init__(self, config: DecoderConfig, tensors: Tensors, dtype: torch.dtype) -> None:
-        packer = PanelPacker(dtype)
+        self._dtype = dtype
+        packer = self._new_packer()
         self._decoder = load_decoder(config, tensors, packer)
         self._precision = Precision.of(dtype)
         self._footprint = host_footprint(config, dtype.itemsize, packer.arena.bytes_used)
@@ -33,6 +38,12 @@ class CpuNetwork:
     def open_runner(self, settings: RunnerSettings) -> "CpuRunner":
         return CpuRunner(self._decoder, self._precision, settings)
 
+    def _new_packer(self) -> PanelPacker:
+        return PanelPacker(self._dtype)
+
+    def _pack_adapter(self, pairs: Sequence[LowRank | None]) -> PackedAdapter:
+        return pack_adapter(pairs, self._precision.operand)
+
 
 class CpuRunner:
     def __init__(
@@ -41,7 +52,9 @@ class CpuRunner:
         limits = settings.limits
         max_rows, pages = limits.max_batch_tokens, limits.pages + limits.host_pages
         try:
-            self._tape = Tape(decoder, precision, max_rows, pages)
+            self._tape = Tape(
+                decoder, precision, max_rows, pages, limits.states + limits.host_states
+            )
         except (OSError, OverflowError) as error:
             raise ModelError(
                 f"cannot reserve memory for {pages} pages (kv_cache_bytes) and for "
@@ -50,14 +63,15 @@ class CpuRunner:
         self._vocab_size = decoder.config.vocab_size
         self._newest, self._other = TickBuffers(max_rows), TickBuffers(max_rows)
         self._in_flight: deque[TickBuffers] = deque()
-        steps_per_tick = len(self._tape.forward) + 3 * (max_rows // LOGITS_SLICE + 1)
+        steps_per_tick = self._tape.most_ops + 3 * (max_rows // LOGITS_SLICE + 1)
         threads = settings.threads or _default_threads()
         self._crew = Crew(threads, precision, 2 * steps_per_tick + 1, self._tape.scratch_floats)
 
     def launch(self, plan: Plan) -> None:
         self._newest, self._other = self._other, self._newest
         self._newest.write_rows(plan, previous=self._other)
-        self._crew.publish(self._tape.forward, self._newest.address, 0, plan.outputs)
+        ops = self._tape.adapted_forward if plan.has_adapters else self._tape.forward
+        self._crew.publish(ops, self._newest.address, 0, plan.outputs)
         self._in_flight.append(self._newest)
 
     def logits(self, output: int) -> torch.Tensor:

@@ -1,21 +1,24 @@
 """Records a model's forward pass as operations on fixed buffers."""
 
-import weakref
-from collections import defaultdict
+from functools import cached_property
 
 import attrs
 import numpy as np
 
+from callboard_runtime.backends.cpu.kernels import adapters, delta_rule, gates, products
 from callboard_runtime.backends.cpu.kernels import attention as attention_kernel
-from callboard_runtime.backends.cpu.kernels import products
-from callboard_runtime.backends.cpu.kernels.records import NO_LIMIT, OP, Kind
+from callboard_runtime.backends.cpu.kernels.products import HALF_PANEL
+from callboard_runtime.backends.cpu.kernels.records import COLUMNS, NO_LIMIT, Kind
 from callboard_runtime.backends.cpu.kernels.tiles import PANEL
 from callboard_runtime.backends.cpu.kernels.vectors import LANES
 from callboard_runtime.backends.cpu.memory import Arena, Array, address, round_up
+from callboard_runtime.backends.cpu.recorder import Recorder, Rows
 from callboard_runtime.backends.cpu.weights import Panels, Precision
-from callboard_runtime.models.config import DecoderConfig
+from callboard_runtime.models.adapters import MAX_RANK
+from callboard_runtime.models.config import Activation, DecoderConfig
 from callboard_runtime.models.decoder import Decoder
-from callboard_runtime.models.ops import Attention
+from callboard_runtime.models.ops import Attention, DeltaRule
+from callboard_runtime.models.stock import Site
 from callboard_runtime.scheduling.plan import PAGE_SIZE
 
 LOGITS_SLICE = 64
@@ -36,58 +39,61 @@ class CacheLayout:
         value_width = round_up(config.head_dim, PANEL)
         head_bytes = PAGE_SIZE * (config.head_dim + value_width) * precision.stored.itemsize
         layer_bytes = config.kv_heads * head_bytes
-        return cls(value_width, head_bytes, layer_bytes, config.layers * layer_bytes)
-
-
-@attrs.frozen(eq=False)
-class Rows:
-    """An activation. Its buffer goes back to the recorder when the model lets go of it."""
-
-    buffer: Array  # [rows, stride]
-    width: int
-    on_outputs: bool
-
-    def fields(self, role: str) -> dict[str, int]:
-        return {role: address(self.buffer), f"{role}_stride": self.buffer.shape[1]}
+        return cls(value_width, head_bytes, layer_bytes, config.attention_layers * layer_bytes)
 
 
 class Tape:
     """The ops of a tick, and all the memory that they name."""
 
     def __init__(
-        self, decoder: Decoder[Panels, Array], precision: Precision, max_rows: int, pages: int
+        self,
+        decoder: Decoder[Panels, Array],
+        precision: Precision,
+        max_rows: int,
+        pages: int,
+        slots: int = 0,
     ) -> None:
         config = decoder.config
         self._precision, self._max_rows = precision, max_rows
-        self._arena = Arena()
-        self._memory: list[object] = [decoder]
-        self._spare: defaultdict[tuple[int, np.dtype[np.generic]], list[Array]] = defaultdict(list)
+        self._decoder = decoder
+        self._recorder = recorder = Recorder(max_rows, precision.operand)
+        self._record, self._rows = recorder.record, recorder.rows
         self._angles: dict[tuple[float, ...], int] = {}
         self._queries: Array | None = None
-        self._recorded: list[dict[str, float]] = []
 
         self._layout = CacheLayout.of(config, precision)
         self._page_stride = self._layout.page_bytes + _SKEW_BYTES
         self._cache = Arena(mapping_bytes=0).zeros(pages * self._page_stride, np.uint8)
         self._record(Kind.COPY_PAGES, cache=address(self._cache), page_stride=self._page_stride)
+        if net := config.delta_net:
+            self._slot_stride = len(net.layers) * net.value_heads * 4 * delta_rule.head_floats(net)
+            self._slots = recorder.keep(Arena(0).zeros(slots * self._slot_stride, np.uint8))
+            self._record(Kind.COPY_STATES, cache=self._slots, page_stride=self._slot_stride)
         states = decoder.forward(self)
 
-        forward_length = len(self._recorded)
-        self.logits = self._allocate(
+        forward_length, self.most_ops = len(recorder.plain), len(recorder.adapted)
+        self.logits = self._recorder.allocate(
             min(max_rows, LOGITS_SLICE), decoder.head.width + LANES, _FLOAT
         )
         logits = Rows(self.logits, config.vocab_size, on_outputs=True)
         self._product(Kind.LINEAR, states, decoder.head, logits)
         self._record(Kind.SAMPLE, on_outputs=True, width=logits.width, **logits.fields("source"))
-        ops = self._assemble()
+        ops = recorder.assemble(recorder.plain)
         self.forward, self.head_and_sampler = ops[:forward_length], ops[forward_length:]
         self.scratch_floats = max(
             self.logits.shape[1],
             products.scratch_floats(max_rows),
+            adapters.scratch_floats(MAX_RANK),
+            delta_rule.scratch_floats(net) if net else 0,
             attention_kernel.scratch_floats(
                 config.heads // config.kv_heads, self._layout.value_width
             ),
         )
+
+    @cached_property
+    def adapted_forward(self) -> Array:
+        """In place of `forward`, for a tick in which some rows have adapters."""
+        return self._recorder.assemble(self._recorder.adapted)[: self.most_ops]
 
     # The operations
 
@@ -114,20 +120,59 @@ class Tape:
         )
         return residual, out
 
-    def linear(self, x: Rows, matrix: Panels) -> Rows:
-        return self._product(
-            Kind.LINEAR, x, matrix, self._rows(matrix.outputs, _FLOAT, x.on_outputs)
-        )
+    def norm(self, x: Rows, weight: Array, eps: float) -> Rows:
+        return self._each_row(gates.norm, x, x, weight=address(weight), eps=eps)
 
-    def gated_linear(self, x: Rows, matrix: Panels) -> Rows:
+    def linear(self, x: Rows, matrix: Panels, site: Site) -> Rows:
+        out = self._rows(matrix.outputs, _FLOAT, x.on_outputs)
+        return self._adapted_product(x, matrix, site, out, site.edges, pitch=HALF_PANEL)
+
+    def gated_linear(self, x: Rows, matrix: Panels, site: Site, activation: Activation) -> Rows:
+        recorder, is_gelu = self._recorder, activation == "gelu"
         out = self._rows(matrix.outputs, self._precision.operand, x.on_outputs)
-        return self._product(Kind.GATED_LINEAR, x, matrix, out)
+        unfused = [recorder.adapted]
+        if is_gelu:
+            unfused.append(recorder.plain)
+        else:
+            with recorder.only(recorder.plain):
+                self._product(Kind.GATED_LINEAR, x, matrix, out)
+        with recorder.only(*unfused):
+            sums = self._rows(matrix.width, _FLOAT, x.on_outputs)
+            self._adapted_product(x, matrix, site, sums, [0, HALF_PANEL], pitch=PANEL)
+            return self._each_row(gates.activate, sums, out, is_gelu=is_gelu)
+
+    def gate(self, x: Rows, logits: Rows) -> Rows:
+        return self._each_row(gates.gate, logits, x)
+
+    def recur(self, x: Rows, rule: DeltaRule[Array]) -> Rows:
+        net, head_bytes = rule.sizes, 4 * delta_rule.head_floats(rule.sizes)
+        out = self._rows(net.value_heads * net.value_dim, self._precision.operand, on_outputs=False)
+        self._record(
+            Kind.RECUR,
+            function=delta_rule.recur,
+            heads=net.value_heads,
+            kv_heads=net.key_heads,
+            head_dim=net.key_dim,
+            value_width=net.value_dim,
+            taps=net.taps,
+            weight=address(rule.convolution),
+            rates=address(rule.rates),
+            bias=address(rule.step_biases),
+            key_norm=address(rule.norm),
+            eps=rule.eps,
+            cache=self._slots + rule.layer * net.value_heads * head_bytes,
+            page_stride=self._slot_stride,
+            head_stride=head_bytes,
+            **x.fields("source"),
+            **out.fields("target"),
+        )
+        return out
 
     def attend(self, qkv: Rows, attention: Attention[Array]) -> Rows:
         operand, layout = self._precision.operand, self._layout
         query_stride = round_up(attention.head_dim, LANES)
         if self._queries is None:
-            self._queries = self._allocate(
+            self._queries = self._recorder.allocate(
                 2, self._max_rows * attention.heads * query_stride, operand
             )
         out = self._rows(attention.heads * attention.head_dim, operand, on_outputs=False)
@@ -165,8 +210,31 @@ class Tape:
 
     # Recording
 
-    def _record(self, kind: Kind, **fields: float) -> None:
-        self._recorded.append({"kind": kind, **fields})
+    def _each_row(self, function: object, x: Rows, out: Rows, **fields: float) -> Rows:
+        fields |= x.fields("source") | out.fields("target") | {"width": out.width}
+        self._record(Kind.EACH_ROW, function=function, on_outputs=x.on_outputs, **fields)
+        return out
+
+    def _adapted_product(
+        self, x: Rows, matrix: Panels, site: Site, out: Rows, starts: list[int], pitch: int
+    ) -> Rows:
+        self._product(Kind.LINEAR, x, matrix, out)
+        columns = [
+            (start, part.width, pitch) for start, part in zip(starts, site.parts, strict=False)
+        ]
+        with self._recorder.only(self._recorder.adapted):
+            self._record(
+                Kind.ADAPT,
+                function=adapters.adapt,
+                on_outputs=x.on_outputs,
+                first_part=site.first,
+                parts=len(site.parts),
+                weight=self._recorder.keep(np.array(columns, COLUMNS)),
+                depth=x.width,
+                **x.fields("source"),
+                **out.fields("target"),
+            )
+        return out
 
     def _product(self, kind: Kind, x: Rows, matrix: Panels, out: Rows) -> Rows:
         if matrix.layout is not None:
@@ -190,31 +258,8 @@ class Tape:
     def _angles_for(self, frequencies: tuple[float, ...]) -> int:
         """The address of each row's cosines and sines, which are computed once a tick."""
         if frequencies not in self._angles:
-            table, head_dim = np.array(frequencies), 2 * len(frequencies)
-            self._memory.append(table)
-            angles = address(self._allocate(self._max_rows, 2 * head_dim, _FLOAT))
-            self._record(Kind.ANGLES, weight=address(table), head_dim=head_dim, angles=angles)
+            table, head_dim = self._recorder.keep(np.array(frequencies)), 2 * len(frequencies)
+            angles = address(self._recorder.allocate(self._max_rows, 2 * head_dim, _FLOAT))
+            self._record(Kind.ANGLES, weight=table, head_dim=head_dim, angles=angles)
             self._angles[frequencies] = angles
         return self._angles[frequencies]
-
-    def _rows(self, width: int, like: np.generic, on_outputs: bool) -> Rows:
-        # The extra line keeps rows of a power-of-two width out of each other's cache sets.
-        stride = round_up(width, PANEL) + 2 * LANES
-        spare = self._spare[width, like.dtype]
-        buffer = spare.pop() if spare else self._allocate(self._max_rows, stride, like)
-        rows = Rows(buffer, width, on_outputs)
-        weakref.finalize(rows, spare.append, buffer)
-        return rows
-
-    def _allocate(self, rows: int, stride: int, like: np.generic) -> Array:
-        buffer = self._arena.zeros(rows * stride, like.dtype).reshape(rows, stride)
-        self._memory.append(buffer)
-        return buffer
-
-    def _assemble(self) -> Array:
-        assert OP.names
-        ops = np.array([tuple(op.get(name, 0) for name in OP.names) for op in self._recorded], OP)
-        matrices = np.flatnonzero(np.isin(ops["kind"], (Kind.LINEAR, Kind.GATED_LINEAR)))
-        following = np.searchsorted(matrices, np.arange(len(ops)), side="right") % len(matrices)
-        ops["next_product"] = address(ops) + matrices[following] * OP.itemsize
-        return ops

@@ -4,13 +4,24 @@ from array import array
 
 import numpy as np
 
-from callboard_runtime.backends.cpu.kernels.records import BLOCK, NO_LIMIT, OUTPUT, RESULT, TICK
-from callboard_runtime.backends.cpu.memory import Arena, address
+from callboard_runtime.backends.adapted_rows import adapted_rows
+from callboard_runtime.backends.cpu.kernels.records import (
+    BLOCK,
+    GROUP,
+    GROUP_ROWS,
+    NO_LIMIT,
+    OUTPUT,
+    RESULT,
+    RUN,
+    TICK,
+)
+from callboard_runtime.backends.cpu.memory import Arena, Array, address
 from callboard_runtime.backends.noise import noise_key
 from callboard_runtime.scheduling.plan import MAX_TOP_LOGPROBS, PAGE_SIZE, Plan, Sampled
 from callboard_runtime.scheduling.steering import Steering
 
 _UNSTEERED = (0,) * 6
+_NO_TABLES = (0,) * 4
 
 
 class TickBuffers:
@@ -65,7 +76,37 @@ class TickBuffers:
             *(part.buffer_info()[0] for part in (tokens, pages, copies)),
             *self._addresses,
             previous._addresses[2],
+            *(self._adapter_tables() if plan.has_adapters else _NO_TABLES),
+            *(self._state_tables() if plan.segments[0].state else _NO_TABLES),
         )
+
+    def _adapter_tables(self) -> tuple[int, ...]:
+        def groups(on_outputs: bool) -> Array:
+            records = [
+                (
+                    address(lora.weights.pairs),
+                    len(rows),
+                    (rows * GROUP_ROWS)[:GROUP_ROWS],
+                    lora.scale,
+                )
+                for lora, rows in adapted_rows(self._plan, GROUP_ROWS, on_outputs)
+            ]
+            return np.array(records, GROUP)
+
+        return self._lend(groups(on_outputs=False), groups(on_outputs=True))
+
+    def _state_tables(self) -> tuple[int, ...]:
+        runs, row = [], 0
+        for segment in self._plan.segments:
+            assert segment.state
+            runs.append((row, len(segment.tokens), segment.start, *segment.state.words()))
+            row += len(segment.tokens)
+        return self._lend(np.array(runs, RUN), np.array(self._plan.state_copies, np.int32))
+
+    def _lend(self, *tables: Array) -> tuple[int, ...]:
+        """Each one's address and length."""
+        self._borrowed += tables
+        return tuple(word for table in tables for word in (address(table), len(table)))
 
     def _write_outputs(self) -> None:
         outputs, row = [], 0

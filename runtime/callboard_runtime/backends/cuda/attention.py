@@ -32,16 +32,19 @@ class AttentionRecorder:
     cache: Tensor
     workspace: Workspace
     processors: int
+    _located: list[tuple[float, ...]] = attrs.field(init=False, factory=list)
 
-    def locate_rows(self) -> Launch:
-        """Due once a tick, before the first layer."""
-        batch, turns = self.batch, self.workspace.turns_per_position
+    def _locate_rows(self, layer: Attention[Tensor]) -> Launch:
+        """Due once a tick for each set of frequencies."""
+        self._located.append(layer.frequencies)
+        rates = tuple(frequency / math.tau for frequency in layer.frequencies)
+        batch, turns = self.batch, self.workspace.constant(rates, torch.float64)
         rows, pairs = batch.shape.rows, power_of_two(len(turns))
         tile = max(1, _ROTARY_TILE // 4 // pairs)
         return launch(
             locate,
             (tiles(rows, tile),),
-            *(batch.row_blocks, batch.blocks, batch.pages, turns, *self._locations(), rows),
+            *(batch.row_blocks, batch.blocks, batch.pages, turns, *self._locations(layer), rows),
             HALF=len(turns),
             ROWS=tile,
             PAIRS=pairs,
@@ -49,7 +52,8 @@ class AttentionRecorder:
 
     def layer(self, qkv: Tensor, layer: Attention[Tensor], out: Tensor) -> Tape:
         batch, group = self.batch, layer.heads // layer.kv_heads
-        tape: Tape = [self._rotate_and_store(qkv, layer)]
+        tape: Tape = [] if layer.frequencies in self._located else [self._locate_rows(layer)]
+        tape.append(self._rotate_and_store(qkv, layer))
         if batch.shape.has_wide_blocks:
             tape += self._attend(layer, out, batch.wide_blocks, WIDE_QUERIES, 1)
         if batch.shape.has_narrow_blocks:
@@ -63,11 +67,11 @@ class AttentionRecorder:
         """Keys are split only as far as it takes to fill the device."""
         return _PROGRAMS_PER_PROCESSOR * self.processors
 
-    def _locations(self) -> tuple[Tensor, Tensor]:
-        rows, half = self.batch.shape.rows, len(self.workspace.turns_per_position)
+    def _locations(self, layer: Attention[Tensor]) -> tuple[Tensor, Tensor]:
+        rows, purpose = self.batch.shape.rows, f"rotations {self._located.index(layer.frequencies)}"
         return (
             self.workspace.rows("places", torch.int32, rows, 3),
-            self.workspace.rows("rotations", torch.float32, rows, 4 * half),
+            self.workspace.rows(purpose, torch.float32, rows, 2 * layer.head_dim),
         )
 
     def _queries(self, layer: Attention[Tensor]) -> list[Tensor]:
@@ -81,7 +85,13 @@ class AttentionRecorder:
         return launch(
             rotate_and_store,
             (tiles(qkv.numel() // layer.head_dim, vectors),),
-            *(qkv, layer.query_norm, layer.key_norm, *self._locations(), *self._queries(layer)),
+            *(
+                qkv,
+                layer.query_norm,
+                layer.key_norm,
+                *self._locations(layer),
+                *self._queries(layer),
+            ),
             *(self.cache[layer.layer], len(qkv)),
             EPS=layer.eps,
             HEADS=layer.heads,
@@ -120,6 +130,7 @@ class AttentionRecorder:
                 **sizes,
                 # Looking up pages takes half of the stages, so 5 keep two tiles on their way.
                 num_stages=3 if queries == WIDE_QUERIES else 5,
+                num_warps=8 if queries * dims > _KEY_TILE_VALUES else 4,  # Or the sums would spill.
             )
         ]
         if splits > 1:

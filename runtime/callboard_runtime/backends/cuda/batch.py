@@ -8,7 +8,14 @@ from array import array
 import attrs
 from torch import Tensor
 
-from callboard_runtime.backends.cuda.kernels.records import BLOCK_WORDS, NO_LIMIT
+from callboard_runtime.backends.cuda.adapters import encode_groups
+from callboard_runtime.backends.cuda.kernels.records import (
+    BLOCK_WORDS,
+    GROUP_ROWS,
+    GROUP_WORDS,
+    NO_LIMIT,
+    RUN_WORDS,
+)
 from callboard_runtime.backends.cuda.sizes import (
     UNSPLIT_KEYS,
     WIDE_QUERIES,
@@ -35,15 +42,22 @@ class Batch:
     """For each row, a block of its segment. Block 0 is padding."""
     output_rows: Tensor
     blocks: Tensor  # [blocks, BLOCK_WORDS]: the padding block, the narrow ones, the wide ones
+    runs: Tensor  # [outputs, RUN_WORDS], if there are states
+    row_groups: Tensor  # [groups, GROUP_WORDS], if there are adapters
+    output_groups: Tensor
     pages: Tensor
 
     @classmethod
     def within(cls, words: Tensor, shape: Shape, group: int) -> "Batch":
         sizes = _table_sizes(shape, group)
-        tokens, row_blocks, output_rows, blocks, pages = words.split_with_sizes(
+        tokens, row_blocks, output_rows, blocks, runs, *groups, pages = words.split_with_sizes(
             [*sizes, len(words) - sum(sizes)]
         )
-        return cls(shape, tokens, row_blocks, output_rows, blocks.view(-1, _BLOCK_WORDS), pages)
+        row_groups, output_groups = (part.view(-1, GROUP_WORDS.value) for part in groups)
+        blocks = blocks.view(-1, _BLOCK_WORDS)
+        return cls(
+            shape, tokens, row_blocks, output_rows, blocks, runs, row_groups, output_groups, pages
+        )
 
     @property
     def narrow_blocks(self) -> Tensor:
@@ -65,6 +79,7 @@ def encode_batch(plan: Plan, group: int, deterministic: bool) -> tuple[Shape, by
     tokens: list[int] = []
     row_blocks: list[int] = []
     output_rows: list[int] = []
+    runs: list[int] = []
     narrow, wide = [0] * _BLOCK_WORDS, list[int]()
     pages, most_pages = array("i"), 0
     for segment in plan.segments:
@@ -83,13 +98,28 @@ def encode_batch(plan: Plan, group: int, deterministic: bool) -> tuple[Shape, by
             for first in reversed(range(0, queries, WIDE_QUERIES)):
                 wide += (row, start, first, min(queries, first + WIDE_QUERIES), *keys)
         output_rows += range(row + rows - segment.outputs, row + rows)
+        if segment.state:
+            runs += (row, rows, start, *segment.state.words())
         tokens += segment.tokens
         pages += segment.pages
 
     splits_keys = most_pages * PAGE_SIZE > UNSPLIT_KEYS
-    shape = Shape(bucket(plan.rows), outputs, most_pages > 0, bool(wide), splits_keys)
+    shape = Shape(
+        bucket(plan.rows),
+        outputs,
+        most_pages > 0,
+        bool(wide),
+        splits_keys,
+        bool(runs),
+        plan.has_adapters,
+    )
+    groups = [encode_groups(plan, kind) if shape.has_adapters else [] for kind in (False, True)]
     blocks = narrow + [0] * ((1 + outputs) * _BLOCK_WORDS - len(narrow)) + wide
-    tables = zip((tokens, row_blocks, output_rows, blocks), _table_sizes(shape, group), strict=True)
+    tables = zip(
+        (tokens, row_blocks, output_rows, blocks, runs, *groups),
+        _table_sizes(shape, group),
+        strict=True,
+    )
     padded = [array("i", table).tobytes().ljust(size * WORD_BYTES, b"\0") for table, size in tables]
     return shape, b"".join([*padded, pages.tobytes()])
 
@@ -98,5 +128,9 @@ def _table_sizes(shape: Shape, group: int) -> list[int]:
     blocks = 1 + shape.outputs
     if shape.has_wide_blocks:  # Each segment may end in a block that is not full.
         blocks += shape.rows * group // WIDE_QUERIES + shape.outputs
-    sizes = (shape.rows, shape.rows, shape.outputs, blocks * _BLOCK_WORDS)
+    runs = shape.has_states * shape.outputs * RUN_WORDS.value
+    # Each segment may end a group that is not full, and no output is in two.
+    groups = (min(shape.rows, shape.rows // GROUP_ROWS.value + shape.outputs), shape.outputs)
+    group_words = (shape.has_adapters * count * GROUP_WORDS.value for count in groups)
+    sizes = (shape.rows, shape.rows, shape.outputs, blocks * _BLOCK_WORDS, runs, *group_words)
     return [tiles(size, _ALIGNMENT) * _ALIGNMENT for size in sizes]

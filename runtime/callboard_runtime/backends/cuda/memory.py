@@ -26,8 +26,10 @@ def page_bytes(config: DecoderConfig, dtype: torch.dtype) -> int:
 def gpu_footprint(config: DecoderConfig, dtype: torch.dtype, weights: int, free: int) -> Footprint:
     """Half of what is free goes to the cache. Buffers and the host's own models share the rest."""
     page = page_bytes(config, dtype)
-    most_useful = _MAX_RUNNING * pages_for(config.context_length) * page
-    cache = max(page, min(free // 2, most_useful))
+    most_useful = _MAX_RUNNING * (
+        pages_for(config.context_length) * page + 2 * config.recurrent_bytes
+    )
+    cache = max(page + config.recurrent_bytes, min(free // 2, most_useful))
     host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return Footprint(
         page_bytes=page,
@@ -37,6 +39,7 @@ def gpu_footprint(config: DecoderConfig, dtype: torch.dtype, weights: int, free:
         max_running=_MAX_RUNNING,
         max_batch_tokens=2048,
         free_rows=128,
+        recurrent_bytes=config.recurrent_bytes,
     )
 
 

@@ -37,14 +37,17 @@ class Program:
         config, rows = decoder.config, bucket(settings.limits.max_batch_tokens)
         self.group = config.heads // config.kv_heads
         self.deterministic = bool(settings.deterministic)
-        self.pages = Pages(lane, config, decoder.final_norm.dtype, settings.limits)
+        self.pages = Pages.of_keys(lane, config, decoder.final_norm.dtype, settings.limits)
+        self.slots = Pages.of_states(lane, config, settings.limits)
         self.sampler = Sampler(lane, config.vocab_size, rows)
-        tables = words_before_pages(Shape(rows, rows, True, True, True), self.group)
+        tables = words_before_pages(Shape(rows, rows, True, True, True, True, True), self.group)
         self.batch_upload = Upload(lane, tables + SPARE_WORDS, before_moving)
         self.outputs_upload = Upload(lane, rows * OUTPUT_WORDS.value + SPARE_WORDS, before_moving)
         self._decoder, self._processors = decoder, lane.processors
-        self._workspace = Workspace(lane.device, rows, config)
-        self._states = self._record_forward(Shape(rows, rows, False, True, False))[1]
+        self._workspace = Workspace(lane.device, rows)
+        self._has_states = config.delta_net is not None
+        shape = Shape(rows, rows, False, True, False, self._has_states)
+        self._states = self._record_forward(shape)[1]
 
     def forward(self, shape: Shape) -> Tape:
         return self._record_forward(shape)[0]
@@ -63,14 +66,16 @@ class Program:
         size = self.sampler.slice
         return [(first, bucket(min(size, outputs - first))) for first in range(0, outputs, size)]
 
-    def every_kernel(self) -> Iterator[Launch]:
-        """Launches that between them need every kernel and every buffer that a tick can."""
+    def every_kernel(self, has_adapters: bool = False) -> Iterator[Launch]:
+        """Launches that between them need every kernel and every buffer that such a tick can."""
         most = self._workspace.max_rows
         counts = {min(most, bucket(rows)) for rows in (1, FEW_ROWS + 1, SOME_ROWS + 1)}
         narrow = not self.deterministic
         tape: Tape = []
         for rows, splits_keys in product(counts, {False, narrow}):
-            tape += self.forward(Shape(rows, output_bucket(rows, rows), narrow, True, splits_keys))
+            blocks = (narrow, True, splits_keys)
+            outputs = output_bucket(rows, rows)
+            tape += self.forward(Shape(rows, outputs, *blocks, self._has_states, has_adapters))
             tape += self.head_and_sampler(*self.slices(rows)[0], Stages(True, True, True))
         distinct = {step.variant: step for step in tape if isinstance(step, Launch)}
         return iter(distinct.values())
@@ -79,5 +84,7 @@ class Program:
         batch = Batch.within(self.batch_upload.words, shape, self.group)
         attention = AttentionRecorder(batch, self.pages.cache, self._workspace, self._processors)
         results = self.sampler.results.words
-        ops = RecordingOps(batch, results, attention, self._workspace, self.deterministic)
+        ops = RecordingOps(
+            batch, results, attention, self._workspace, self.deterministic, self.slots.cache
+        )
         return ops.tape, self._decoder.forward(ops)

@@ -1,9 +1,11 @@
 """The GPU back end as the engine sees it."""
 
+import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any, Self
 
 import attrs
 import torch
@@ -11,6 +13,7 @@ import triton
 from torch import Tensor
 
 from callboard_runtime.backends.cuda import memory
+from callboard_runtime.backends.cuda.adapters import PackedAdapter, pack_adapter
 from callboard_runtime.backends.cuda.batch import encode_batch
 from callboard_runtime.backends.cuda.gpu_lane import GpuLane, release_cached_memory
 from callboard_runtime.backends.cuda.graphs import Graphs
@@ -20,8 +23,10 @@ from callboard_runtime.backends.cuda.outputs import decode_results, encode_outpu
 from callboard_runtime.backends.cuda.program import Program
 from callboard_runtime.backends.cuda.sampler import ALTERNATIVES_SIZE, RESULT_SIZE
 from callboard_runtime.backends.reference_weights import TorchPacker
+from callboard_runtime.backends.tunable import TunableNetwork
 from callboard_runtime.engine.runner import Footprint, RunnerSettings
 from callboard_runtime.errors import InvalidRequest, ModelError
+from callboard_runtime.models.adapters import LowRank
 from callboard_runtime.models.config import DecoderConfig
 from callboard_runtime.models.decoder import Decoder, load_decoder
 from callboard_runtime.models.weights import Linear, Tensors
@@ -29,20 +34,19 @@ from callboard_runtime.scheduling.plan import Plan, Sampled
 from callboard_runtime.scheduling.steering import Steering
 
 
-class CudaNetwork:
+class CudaNetwork(TunableNetwork[Linear, Tensor]):
     def __init__(
         self, config: DecoderConfig, tensors: Tensors, device: torch.device, dtype: torch.dtype
     ) -> None:
         self._device, self._dtype = _usable_device(device, dtype), dtype
-        packer, decoder = TorchPacker(self._device, dtype), None
+        packer, decoder = self._new_packer(), None
         # The error is raised outside the handler, so that no traceback keeps the weights alive.
         with suppress(torch.OutOfMemoryError):
             decoder = load_decoder(config, tensors, packer)
         if decoder is None:
             needed = memory.in_mebibytes(memory.weight_bytes(config, dtype))
             raise self._out_of_memory(f"the weights need {needed} unless they are quantised")
-        if device.type == "cuda":  # Runners read the weights on other streams.
-            torch.cuda.current_stream(self._device).synchronize()
+        self._finish_copies()
         self._decoder, self._weight_bytes = decoder, packer.bytes_packed
 
     def footprint(self) -> Footprint:
@@ -58,11 +62,35 @@ class CudaNetwork:
         lane.close()
         limits = settings.limits
         cache = limits.pages * memory.page_bytes(self._decoder.config, self._dtype)
+        cache += limits.states * self._decoder.config.recurrent_bytes
         raise self._out_of_memory(
             f"beside {memory.in_mebibytes(self._weight_bytes)} of weights, the cache needs "
             f"{memory.in_mebibytes(cache)} (kv_cache_bytes) and there must be room for the "
             f"buffers of {limits.max_batch_tokens} rows (max_batch_tokens)"
         )
+
+    def with_weights(
+        self, source: str | os.PathLike[str] | Mapping[str, Any], quantize: str | None
+    ) -> Self:
+        with suppress(torch.OutOfMemoryError):
+            twin = super().with_weights(source, quantize)
+            self._finish_copies()
+            return twin
+        raise self._out_of_memory("the new weights need room beside the old ones")
+
+    def _new_packer(self) -> TorchPacker:
+        return TorchPacker(self._device, self._dtype)
+
+    def _pack_adapter(self, pairs: Sequence[LowRank | None]) -> PackedAdapter:
+        with suppress(torch.OutOfMemoryError):
+            packed = pack_adapter(pairs, self._device, self._dtype)
+            self._finish_copies()
+            return packed
+        raise self._out_of_memory("the adapter does not fit")
+
+    def _finish_copies(self) -> None:
+        if self._device.type == "cuda":  # Runners read the weights on other streams.
+            torch.cuda.current_stream(self._device).synchronize()
 
     def _out_of_memory(self, need: str) -> ModelError:
         if self._device.type == "cuda":
@@ -97,6 +125,8 @@ class CudaRunner:
         with self._lane.active():
             if plan.copies:
                 program.pages.copy(plan.copies)
+            if plan.state_copies:
+                program.slots.copy(plan.state_copies)
             program.batch_upload.send(upload)
             self._graphs.run(shape, partial(program.forward, shape))
 

@@ -46,3 +46,5 @@ class Shape:
     has_narrow_blocks: bool
     has_wide_blocks: bool
     splits_keys: bool
+    has_states: bool = False
+    has_adapters: bool = False

@@ -1,23 +1,21 @@
 """The device buffers that tapes compute in. Once made, a buffer never moves."""
 
-import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from callboard_runtime.models.config import DecoderConfig
-
 
 class Workspace:
-    def __init__(self, device: torch.device, max_rows: int, config: DecoderConfig) -> None:
+    def __init__(self, device: torch.device, max_rows: int) -> None:
         self.max_rows = max_rows
         self._device = device
         self._buffers: dict[tuple[object, ...], Tensor] = {}
-        self.turns_per_position = torch.tensor(
-            [frequency / math.tau for frequency in config.frequencies],
-            dtype=torch.float64,
-            device=device,
-        )
+
+    def constant(self, values: tuple[Any, ...], dtype: torch.dtype) -> Tensor:
+        if (values, dtype) not in self._buffers:
+            self._buffers[values, dtype] = torch.tensor(values, dtype=dtype, device=self._device)
+        return self._buffers[values, dtype]
 
     def buffer(self, purpose: str, dtype: torch.dtype, *shape: int) -> Tensor:
         """The same memory for the same arguments, with whatever was last left in it."""

@@ -25,6 +25,7 @@ from callboard_runtime.backends.cpu.kernels.tiles import (
 from callboard_runtime.backends.cpu.kernels.vectors import (
     LANES,
     LOG2_E,
+    Vector,
     at_most,
     exp2,
     load,
@@ -184,4 +185,9 @@ def _add_bias(sums: Pointer, bias: Pointer) -> None:
 def _apply_gate(sums: Pointer, target: Pointer) -> None:
     for i in range(0, HALF_PANEL, LANES):
         gate, up = load(sums + i), load(sums + (HALF_PANEL + i))
-        store(target + i, gate * up / (exp2(at_most(gate * -LOG2_E, 127.0)) + 1.0))
+        store(target + i, times_sigmoid(gate * up, gate))
+
+
+@inlined
+def times_sigmoid(value: Vector, logit: Vector) -> Vector:
+    return value / (exp2(at_most(logit * -LOG2_E, 127.0)) + 1.0)

@@ -5,6 +5,7 @@ import enum
 import numpy as np
 
 NO_LIMIT = 2**62
+GROUP_ROWS = 8
 
 
 class Kind(enum.IntEnum):
@@ -19,6 +20,11 @@ class Kind(enum.IntEnum):
     ATTEND = enum.auto()
     KEEP_OUTPUTS = enum.auto()
     SAMPLE = enum.auto()
+    COPY_STATES = enum.auto()
+    # These call the op's `function`, and differ in what a unit of work is.
+    EACH_ROW = enum.auto()
+    ADAPT = enum.auto()
+    RECUR = enum.auto()
 
 
 def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
@@ -36,6 +42,7 @@ OP = _record(
     " next_product"  # the op whose weights are read next
     " heads kv_heads head_dim value_width sliding_window key_norm angles"
     " queries sink_queries query_stride"
+    " function first_part parts is_gelu taps rates"
     " cache page_stride head_stride",  # these strides count bytes
     "eps",
 )
@@ -52,10 +59,28 @@ LAYOUT = _record(
 
 TICK = _record(
     "rows block_count copy_count tokens pages copies blocks outputs results alternatives previous"
+    " groups group_count output_groups output_group_count"
+    " runs run_count state_copies state_copy_count"
 )
 
 BLOCK = _record("row count position table skipped sinks budget")
 """Rows of one segment that lie in one page, and on one side of its window's first eviction."""
+
+RUN = _record(
+    "row count position kept_rows slot first_save_rows first_save second_save_rows second_save"
+)
+"""A segment, and what becomes of its recurrent state."""
+
+GROUP = np.dtype(
+    [("pairs", "i8"), ("count", "i8"), ("rows", "i4", GROUP_ROWS), ("scale", "f4")], align=True
+)
+"""Rows that share an adapter and a scale. Where they are too few, some are listed again."""
+
+LOW_RANK = _record("down up rank")
+"""An adapter has one for each of the model's parts, with a rank of 0 where it adds nothing."""
+
+COLUMNS = _record("first width pitch")
+"""Where a part's outputs lie in a product: in runs of half a panel, `pitch` apart."""
 
 OUTPUT = _record(
     "row target noise_key top_k top_logprobs mask logits edit_count edit_tokens scales shifts",

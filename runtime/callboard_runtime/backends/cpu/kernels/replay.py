@@ -24,6 +24,7 @@ from callboard_runtime.backends.cpu.kernels.native import (
     kernel,
     pointer,
 )
+from callboard_runtime.backends.cpu.kernels.on_demand import call_at
 from callboard_runtime.backends.cpu.kernels.products import multiply, tiles_for
 from callboard_runtime.backends.cpu.kernels.records import BLOCK, BOARD, OP, STEP, TICK, Kind
 from callboard_runtime.backends.cpu.kernels.rows import add_norm, copy_pages, embed, keep_output
@@ -47,6 +48,12 @@ def _units(op: Record, tick: Record, count: int) -> int:
     """How many pieces of work a step has that can be done apart."""
     if op.kind == Kind.COPY_PAGES:
         return int(op.page_stride if tick.copy_count else 0)
+    if op.kind == Kind.COPY_STATES:
+        return int(op.page_stride if tick.state_copy_count else 0)
+    if op.kind == Kind.ADAPT:
+        return int(op.parts * (tick.output_group_count if op.on_outputs else tick.group_count))
+    if op.kind == Kind.RECUR:
+        return int(op.heads * tick.run_count)
     if op.kind == Kind.ANGLES:
         return int(tick.block_count)
     if op.kind == Kind.STORE_KEYS or op.kind == Kind.ATTEND:
@@ -59,7 +66,8 @@ def _units(op: Record, tick: Record, count: int) -> int:
 @inlined
 def _items(op: Record, tick: Record, count: int, threads: int) -> int:
     per_thread = 1
-    if op.kind == Kind.ATTEND or op.kind == Kind.SAMPLE:  # Their units differ widely in cost.
+    if op.kind == Kind.ATTEND or op.kind == Kind.SAMPLE or op.kind == Kind.RECUR:
+        # Their units differ widely in cost.
         per_thread = MAX_ITEMS_PER_THREAD
     elif op.kind == Kind.LINEAR or op.kind == Kind.GATED_LINEAR:
         work = op.width * op.depth * (count + 8) // threads
@@ -76,17 +84,22 @@ def _run(step: Record, item: int, scratch: Pointer, stored: Element, operand: El
     units = _units(op, tick, step.count)
     first, end = units * item // step.items, units * (item + 1) // step.items
     if op.kind == Kind.COPY_PAGES:
-        copy_pages(op, tick, first, end)
+        copy_pages(op, tick.copies, tick.copy_count, first, end)
+        return
+    if op.kind == Kind.COPY_STATES:
+        copy_pages(op, tick.state_copies, tick.state_copy_count, first, end)
         return
     for unit in range(first, end):
         if op.kind == Kind.ADD_NORM:
             add_norm(op, unit, operand)
         elif op.kind == Kind.QUANTIZE:
-            quantize_row(op, unit, operand)
+            quantize_row(op, step.first + unit, operand)
         elif op.kind == Kind.STORE_KEYS:
             store_keys(op, tick, unit, scratch, stored, operand)
         elif op.kind == Kind.ATTEND:
             attend(op, tick, unit, scratch, stored, operand)
+        elif op.function:
+            call_at(op.function, step.op, step.tick, unit, native.address_of(scratch), operand)
         elif op.kind == Kind.EMBED:
             embed(op, tick, unit, scratch, stored)
         elif op.kind == Kind.ANGLES:

@@ -82,10 +82,10 @@ def keep_output(op: Record, tick: Record, output: int) -> None:
 
 
 @kernel
-def copy_pages(op: Record, tick: Record, first_byte: int, end_byte: int) -> None:
-    """Do every copy, in order, for one part of the page."""
-    copies, start = pointer(tick.copies, np.int32), op.cache + first_byte
-    for i in range(tick.copy_count):
+def copy_pages(op: Record, pairs: int, count: int, first_byte: int, end_byte: int) -> None:
+    """Do every copy, in order, for one part of a page or a state."""
+    copies, start = pointer(pairs, np.int32), op.cache + first_byte
+    for i in range(count):
         source, target = copies[2 * i], copies[2 * i + 1]
         copy_bytes(
             start + target * op.page_stride, start + source * op.page_stride, end_byte - first_byte

@@ -21,6 +21,16 @@ FIRST_ROW, START, FIRST_QUERY, END_QUERY, TABLE, SKIPPED, SINKS, BUDGET = map(
     tl.constexpr, range(8)
 )
 
+# A run is a segment, and three pairs of a count of rows and the slot that the recurrent state goes
+# to after that many. The first slot is also where the state comes from.
+RUN_WORDS = tl.constexpr(9)
+RUN_ROW, RUN_ROWS, RUN_POSITION, SAVES, SLOT = map(tl.constexpr, range(5))
+
+# A group is rows that share an adapter and a scale. Where they are too few, one is listed again.
+GROUP_ROWS = RANK_TILE = tl.constexpr(16)
+PAIRS_LOW, PAIRS_HIGH, GROUP_SCALE, GROUP_SIZE, MEMBERS = map(tl.constexpr, range(5))
+GROUP_WORDS = tl.constexpr(MEMBERS.value + GROUP_ROWS.value)
+
 # An output. SHARPNESS is 1 / temperature, or 0 for greedy. The fields that end in _AT say where in
 # the upload a part of the steering lies, or are 0.
 OUTPUT_WORDS = tl.constexpr(16)

@@ -5,6 +5,9 @@ import triton.language as tl
 from callboard_runtime.backends.cuda.kernels.blocks import load_weights
 from callboard_runtime.backends.cuda.kernels.jit import kernel
 from callboard_runtime.backends.cuda.kernels.records import RESULT_WORDS
+from callboard_runtime.models import ops
+
+_GELU_SLOPE, _GELU_BEND = tl.constexpr(ops.GELU_SLOPE), tl.constexpr(ops.GELU_BEND)
 
 
 @kernel
@@ -59,7 +62,7 @@ def add_norm(
     row, column, inside = _tile(rows, WIDTH, ROWS, COLUMNS)
     at = row * WIDTH + column
     gain = tl.load(weight + column, column < WIDTH).to(tl.float32)
-    x = tl.load(residual + at, inside, other=0.0)
+    x = tl.load(residual + at, inside, other=0.0).to(tl.float32)
     if delta is not None:
         x += tl.load(delta + at, inside, other=0.0).to(tl.float32)
         tl.store(residual + at, x, inside)
@@ -72,6 +75,7 @@ def activate(
     gate_up: tl.tensor,
     out: tl.tensor,
     rows: tl.int32,
+    GELU: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -79,12 +83,34 @@ def activate(
     row, column, inside = _tile(rows, WIDTH, ROWS, COLUMNS)
     at = gate_up + row * (2 * WIDTH) + column
     gate, up = tl.load(at, inside).to(tl.float32), tl.load(at + WIDTH, inside).to(tl.float32)
-    tl.store(out + row * WIDTH + column, gated(gate, up).to(out.dtype.element_ty), inside)
+    logit = gate * (_GELU_SLOPE + _GELU_SLOPE * _GELU_BEND * gate * gate) if GELU else gate
+    activated = times_sigmoid(gate, logit) * up
+    tl.store(out + row * WIDTH + column, activated.to(out.dtype.element_ty), inside)
+
+
+@kernel
+def gate_rows(
+    logits: tl.tensor,
+    x: tl.tensor,
+    rows: tl.int32,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column, inside = _tile(rows, WIDTH, ROWS, COLUMNS)
+    at = row * WIDTH + column
+    value, logit = tl.load(x + at, inside), tl.load(logits + at, inside).to(tl.float32)
+    tl.store(x + at, times_sigmoid(value.to(tl.float32), logit).to(value.dtype), inside)
+
+
+@kernel
+def times_sigmoid(value: tl.tensor, logit: tl.tensor) -> tl.tensor:
+    return value / (1 + tl.exp(-logit))
 
 
 @kernel
 def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    return gate / (1 + tl.exp(-gate)) * up
+    return times_sigmoid(gate, gate) * up
 
 
 @kernel

@@ -1,0 +1,55 @@
+"""Reads single keys of a config.json. A value that is refused is refused by its key."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from callboard_runtime.errors import ModelError
+
+_ONLY_SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "quantization_config": (),
+    "rope_interleaved": (False,),
+    "is_causal": (True,),
+    "use_bidirectional_attention": (False,),
+    "attn_output_gate": (True,),
+    "attn_logit_softcapping": (),
+    "final_logit_softcapping": (),
+    "dual_chunk_attention_config": (),
+    "attention_chunk_size": (),
+    "clip_qkv": (),
+    "per_layer_config": ({},),
+}
+"""Keys that change the arithmetic, with the values, besides null, that leave it as ours."""
+
+_MOST = {"num_hidden_layers": 4096, "head_dim": 4096, "num_attention_heads": 4096}
+"""Tables of these sizes are built before any tensor can show them to be wrong."""
+
+
+def refuse_unsupported(
+    config: Mapping[str, Any], only: Mapping[str, tuple[Any, ...]] = _ONLY_SUPPORTED
+) -> None:
+    for key, supported in only.items():
+        if config.get(key) not in (None, *supported):
+            raise ModelError(f"config.json: {key}={config[key]!r} is not supported")
+
+
+def read_object(config: Mapping[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(value := config.get(key) or {}, dict):
+        raise ModelError(f"config.json: {key} must be an object, not {value!r}")
+    return value
+
+
+def read_count(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
+    value = default if config.get(key) is None else config[key]
+    if type(value) is not int or not 0 < value < 2**31:
+        raise ModelError(f"config.json: {key} must be a positive integer, not {value!r}")
+    if value > _MOST.get(key, value):
+        raise ModelError(f"config.json: {key}={value} is more than the limit of {_MOST[key]}")
+    return value
+
+
+def read_positive(config: Mapping[str, Any], key: str) -> float:
+    value = config.get(key)
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ModelError(f"config.json: {key} must be a positive number, not {value!r}")
+    return float(value)
