@@ -192,3 +192,40 @@ anyio.run(main)
 print("transformers" in sys.modules)
 """
     assert run_python(program) == "3\n3\nFalse\n"
+
+
+async def test_loading_tokenizing_and_ticks_stay_off_the_event_loop(monkeypatch):
+    from callboard_runtime import loading
+    from callboard_runtime.engine.engine import Engine
+    from callboard_runtime.text.tokenizer import Tokenizer
+
+    threads = {}
+
+    def watch(owner, name):
+        original = getattr(owner, name)
+
+        def noting_its_thread(*arguments, **keywords):
+            threads.setdefault(name, set()).add(threading.get_ident())
+            return original(*arguments, **keywords)
+
+        monkeypatch.setattr(owner, name, noting_its_thread)
+
+    for place in (loading, "load_checkpoint"), (Tokenizer, "encode"), (Engine, "collect"):
+        watch(*place)
+    async with open_runtime(SMOL, device="cpu") as runtime:
+        await gather(*(runtime.generate(prompt, max_tokens=3) for prompt in ("x", user("x"))))
+    assert [threading.get_ident() in seen for seen in threads.values()] == [False] * 3
+    assert len(threads["collect"]) == 1
+
+
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+async def test_scoring_takes_no_memory_for_prompt_times_vocabulary(tmp_path, anyio_backend):
+    sizes = {"vocab_size": 150_000, "hidden_size": 10, "max_position_embeddings": 8192}
+    save_random_checkpoint(tmp_path, num_hidden_layers=1, **sizes)
+    process = psutil.Process()
+    async with open_runtime(tmp_path, device="cpu", max_batch_tokens=8192) as runtime:
+        before = process.memory_info().rss
+        result = await runtime.generate(range(8000), max_tokens=0, prompt_logprobs_from=0)
+        # Buffers stay committed until the runtime closes, so this is the peak. Whole, it is 4.8 GB.
+        assert process.memory_info().rss - before < 200 * 2**20
+    assert len(result.prompt_logprobs) == 8000
