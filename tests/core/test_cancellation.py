@@ -66,9 +66,12 @@ async def test_a_decoding_request_stops_within_the_ticks_in_flight(tiny_model, c
         assert runtime.statistics().forward_passes == 400
         seen = []
         request = await cancel(runtime, lambda: seen.append(runtime.statistics().forward_passes))
+        counts = runtime.statistics()
         partial = await request.result()
         await until(lambda: not runtime.statistics().ticks_in_flight)
-        assert runtime.statistics().forward_passes - seen[0] <= 2
+        assert runtime.statistics().forward_passes == counts.forward_passes + counts.ticks_in_flight
+        # A scope's cancellation takes the loop a turn to deliver, in which two more can be planned.
+        assert runtime.statistics().forward_passes - seen[0] <= (4 if cancel is by_scope else 2)
         assert partial.finish_reason == "abort"
         assert 3 <= len(partial.token_ids) < 400
         assert partial.token_ids == control.token_ids[: len(partial.token_ids)]
