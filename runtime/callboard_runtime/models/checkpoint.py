@@ -138,7 +138,8 @@ def weight_files(folder: Path) -> list[Path]:
         return [single]
     if not (folder / _INDEX).exists():
         raise ModelError(
-            f"{folder} has no model.safetensors; name a GGUF file by its own path. Other formats are not read"
+            f"{folder} has no model.safetensors; other formats are not read, "
+            "but for a GGUF file that is named by its own path"
         )
     shards = read_json(folder / _INDEX).get("weight_map")
     if not isinstance(shards, dict) or any(Path(str(n)).name != n for n in shards.values()):
