@@ -27,7 +27,7 @@ CONFIG = {
     "num_attention_heads": 8,
     "num_key_value_heads": 1,
 }
-TOKENS = [(7 * i) % 150 for i in range(40)]
+TOKENS = [(7 * i) % 150 for i in range(80)]  # More than one slice of logits
 
 
 @attrs.frozen
@@ -45,7 +45,7 @@ def test_scores_match_the_reference_and_do_not_depend_on_the_batch(name):
     config = parse_config(CONFIG)
     network = CpuNetwork(config, tensors, torch.bfloat16)
     reference = ReferenceNetwork(config, tensors, torch.device("cpu"), torch.float32)
-    ours, expected = score(network, TOKENS, rows=64, threads=1), score(reference, TOKENS)
+    ours, expected = score(network, TOKENS, rows=128, threads=1), score(reference, TOKENS)
     error = (torch.tensor(ours) - torch.tensor(expected)).std()
     assert error < 0.04 * torch.tensor(expected).std()
     for rows, threads in [(1, 2), (2, 1), (5, 3), (13, 2)]:

@@ -22,10 +22,10 @@ def noise(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-@pytest.mark.parametrize(("layout", "peer", "ratio"), [(INT8, "Q8_0", 1.01), (INT4, "Q4_0", 0.97)])
+@pytest.mark.parametrize(("layout", "peer", "ratio"), [(INT8, "Q8_0", 1.01), (INT4, "Q4_0", 0.9)])
 def test_rounding_is_no_coarser_than_llama_cpp_s(layout, peer, ratio):
     weight, kind = noise(64, 256), gguf.GGMLQuantizationType[peer]
-    weight[0] = 0
+    weight[0], weight[1] = 0, 0.25
     theirs = torch.tensor(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
     assert (quantize(weight, layout).widen() - weight).norm() < ratio * (theirs - weight).norm()
 
@@ -61,7 +61,7 @@ async def test_activations_that_are_not_finite_still_end_their_request(tmp_path)
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["trio"])
-@pytest.mark.parametrize(("mode", "size", "drift"), [("int8", 0.54, 0.08), ("int4", 0.34, 0.6)])
+@pytest.mark.parametrize(("mode", "size", "drift"), [("int8", 0.54, 0.08), ("int4", 0.37, 0.6)])
 async def test_a_real_model_stays_close_and_repeatable(smol, mode, size, drift):
     model = callboard.load_model(SMOL, device="cpu", quantize=mode)
     assert model.info.weight_bytes < size * 2 * model.info.parameters

@@ -9,8 +9,9 @@ from callboard_runtime.errors import ModelError
 from callboard_runtime.models.blocks import BLOCK, Blocks, Layout, in_slices
 from callboard_runtime.models.weights import Tensors, Weight, read_weight
 
-INT8, INT4 = Layout(bits=8, zero=128), Layout(bits=4, zero=8)
+INT8, INT4 = Layout(bits=8, zero=128), Layout(bits=4, zero=0, has_offsets=True)
 LAYOUTS = {"int8": INT8, "int4": INT4}
+_REFITS = 3
 _VOCABULARY = ("embed_tokens.weight", "lm_head.weight")
 
 
@@ -40,7 +41,8 @@ class Quantizing:
         if self.mode is None or isinstance(weight, Blocks):
             return weight
         blocks = quantize(weight, layout_for(name, self.mode))
-        if not blocks.scales.is_meta and not blocks.scales.isfinite().all():
+        factors = (each for each in (blocks.scales, blocks.offsets) if each is not None)
+        if not weight.is_meta and not all(each.isfinite().all() for each in factors):
             raise ModelError(f"quantize: {name} has values that are too large, or not finite")
         return blocks
 
@@ -51,31 +53,32 @@ def quantize(weight: Tensor, layout: Layout) -> Blocks:
     def of_rows(rows: slice) -> Blocks:
         padded = functional.pad(weight[rows].detach().float(), (0, -inputs % BLOCK))
         values = torch.unflatten(padded, 1, (-1, BLOCK))
-        scales = _choose_scales(values, layout).half()
-        codes = _round(values, scales.float(), layout).add_(layout.zero).to(torch.uint8)
-        return Blocks.of(layout, inputs, codes.flatten(1), scales[..., 0])
+        factors = _fit_line(values, layout) if layout.has_offsets else _fit_scale(values, layout)
+        stored = [factor.half() for factor in factors]
+        codes = _round(values, layout, *(factor.float() for factor in stored)).to(torch.uint8)
+        return Blocks.of(layout, inputs, codes.flatten(1), *(factor[..., 0] for factor in stored))
 
     return of_rows(slice(None)) if weight.is_meta else in_slices(outputs, inputs, of_rows)
 
 
-def _round(values: Tensor, scales: Tensor, layout: Layout) -> Tensor:
-    inverses = torch.where(scales == 0, 0, 1 / scales)
-    return (values * inverses).round_().clamp_(-layout.zero, layout.zero - 1)
+def _round(values: Tensor, layout: Layout, scales: Tensor, offsets: Tensor | int = 0) -> Tensor:
+    steps = (values - offsets).mul_(torch.where(scales == 0, 0, 1 / scales))
+    return steps.round_().add_(layout.zero).clamp_(0, 2**layout.bits - 1)
 
 
-def _choose_scales(values: Tensor, layout: Layout) -> Tensor:
-    """The extreme value goes to the negative end, which has one more code."""
-    low, high = values.amin(-1, keepdim=True), values.amax(-1, keepdim=True)
-    extreme = torch.where(high > -low, high, low)
-    if layout.bits == 8:
-        return extreme / -127
-    # With so few codes it pays to try several roundings, each with its least-squares scale.
-    best, best_gain = extreme / -layout.zero, torch.zeros_like(extreme)
-    for reach in (-0.8, -0.4, 0, 0.4, 0.8):
-        codes = _round(values, extreme / -(layout.zero + reach), layout)
-        agreement = (codes * values).sum(-1, keepdim=True)
-        scales = agreement / codes.square_().sum(-1, keepdim=True)
-        better = scales * agreement > best_gain
-        best = torch.where(better, scales, best)
-        best_gain = torch.where(better, scales * agreement, best_gain)
-    return best
+def _fit_scale(values: Tensor, layout: Layout) -> tuple[Tensor, ...]:
+    return (values.abs().amax(-1, keepdim=True) / (layout.zero - 1),)
+
+
+def _fit_line(values: Tensor, layout: Layout) -> tuple[Tensor, ...]:
+    """Span each group's range, then in turn round and fit a line by least squares."""
+    offsets, mean = values.amin(-1, keepdim=True), values.mean(-1, keepdim=True)
+    scales = (values.amax(-1, keepdim=True) - offsets) / (2**layout.bits - 1)
+    for _ in range(_REFITS):
+        codes = _round(values, layout, scales, offsets)
+        middle = codes.mean(-1, keepdim=True)
+        codes -= middle
+        spread = torch.linalg.vecdot(codes, codes).clamp_(min=0.5)  # Less only if all are equal.
+        scales = (torch.linalg.vecdot(codes, values) / spread)[..., None]
+        offsets = mean - scales * middle
+    return scales, offsets

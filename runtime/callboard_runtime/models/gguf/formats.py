@@ -57,11 +57,8 @@ def _q6_k(blocks: Array) -> Fields:
 
 _KEPT: dict[Type, tuple[Layout, Callable[[Array], Fields]]] = {
     Type.Q8_0: (INT8, lambda b: (b[:, 2:] ^ 128, _half(b, 0))),
-    Type.Q4_0: (INT4, lambda b: (_spread(b[:, 2:], 4, 16), _half(b, 0))),
-    Type.Q4_1: (
-        Layout(4, 0, has_offsets=True),
-        lambda b: (_spread(b[:, 4:], 4, 16), _half(b, 0), _half(b, 2)),
-    ),
+    Type.Q4_0: (Layout(4, 8), lambda b: (_spread(b[:, 2:], 4, 16), _half(b, 0))),
+    Type.Q4_1: (INT4, lambda b: (_spread(b[:, 4:], 4, 16), _half(b, 0), _half(b, 2))),
     Type.Q5_0: (Layout(5, 16), lambda b: (_five_bits(b[:, 2:]), _half(b, 0))),
     Type.Q5_1: (
         Layout(5, 0, has_offsets=True),
