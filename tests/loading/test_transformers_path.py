@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import callboard
-from callboard import ModelError
+from callboard import InvalidRequest, ModelError
 from tests.loading.scoring import oracle_scores
 from tests.support import assert_clean, edit_json, gather, save_random_checkpoint
 
@@ -70,6 +70,8 @@ async def test_distilgpt2_matches_transformers_in_one_pass_a_tick(capfd):
         options = {"max_tokens": 8, "temperature": 0}
         results = await gather(*(runtime.generate(prompt, **options) for prompt in prompts))
         assert runtime.statistics().forward_passes < 12
+        with pytest.raises(InvalidRequest, match="window"):
+            await runtime.generate("A", window=callboard.SinkWindow(4, 64), max_tokens=1)
     oracle = transformers.AutoModelForCausalLM.from_pretrained(name)
     for result in results:
         prompt = torch.tensor([result.prompt_token_ids])

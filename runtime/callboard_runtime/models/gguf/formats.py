@@ -32,7 +32,8 @@ def _spread(packed: Array, bits: int, run: int) -> Array:
 
 
 def _five_bits(packed: Array) -> Array:
-    return _spread(packed[:, 4:], 4, 16) | np.unpackbits(packed[:, :4], 1, bitorder="little") << 4
+    fifth: Array = np.unpackbits(packed[:, :4], 1, bitorder="little") << 4
+    return _spread(packed[:, 4:], 4, 16) | fifth
 
 
 def _k_factors(blocks: Array) -> Fields:

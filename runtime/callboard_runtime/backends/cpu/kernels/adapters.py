@@ -30,7 +30,7 @@ from callboard_runtime.backends.cpu.kernels.records import (
     OP,
     TICK,
 )
-from callboard_runtime.backends.cpu.kernels.tiles import _dot_pairs, _multiply_add
+from callboard_runtime.backends.cpu.kernels.tiles import emit_dot_pairs, emit_multiply_add
 from callboard_runtime.backends.cpu.kernels.vectors import (
     FLOATS,
     LANES,
@@ -57,7 +57,7 @@ def _multiply_strip(
     builder: Any, starts: Value, strip: Value, steps: Value, sums: Value, operand: Value
 ) -> None:
     """Multiply the GROUP_ROWS rows whose addresses are at `starts` with one strip."""
-    multiply_add = _dot_pairs if operand.kind == types.uint16 else _multiply_add
+    multiply_add = emit_dot_pairs if operand.kind == types.uint16 else emit_multiply_add
     addresses = (builder.load(builder.gep(starts.ir, [I64(row)])) for row in range(GROUP_ROWS))
     rows = [builder.inttoptr(address, WORDS.element.as_pointer()) for address in addresses]
     cells = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in rows]

@@ -113,13 +113,13 @@ class _Tile:
     def _step(self, cells: dict[tuple[int, int], Any], step: Any, right: dict[int, Any]) -> None:
         builder = self._builder
         if self._left.points_to_bfloat:
-            parts, multiply_add = [right], _dot_pairs
+            parts, multiply_add = [right], emit_dot_pairs
         elif self._right_is_bfloat:
             even = {j: builder.shl(pairs, constant(16)) for j, pairs in right.items()}
             odd = {j: builder.and_(pairs, constant(-0x10000)) for j, pairs in right.items()}
-            parts, multiply_add = [even, odd], _multiply_add
+            parts, multiply_add = [even, odd], emit_multiply_add
         else:
-            parts, multiply_add = [right], _multiply_add
+            parts, multiply_add = [right], emit_multiply_add
         for part, vectors in enumerate(parts):
             word = builder.add(builder.mul(step, I64(len(parts))), I64(part))
             for (row, j), cell in cells.items():
@@ -134,12 +134,12 @@ class _Tile:
         return builder.bitcast(builder.gep(self._sums, [offset]), FLOATS.as_pointer())
 
 
-def _dot_pairs(builder: Any, left: Any, right: Any, sums: Any) -> Any:
+def emit_dot_pairs(builder: Any, left: Any, right: Any, sums: Any) -> Any:
     pairs = (builder.bitcast(side, ir.VectorType(BFLOAT, 2 * LANES)) for side in (right, left))
     return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *pairs)
 
 
-def _multiply_add(builder: Any, left: Any, right: Any, sums: Any) -> Any:
+def emit_multiply_add(builder: Any, left: Any, right: Any, sums: Any) -> Any:
     return emit_fma(builder, builder.bitcast(left, FLOATS), builder.bitcast(right, FLOATS), sums)
 
 
