@@ -35,6 +35,7 @@ class Ticket:
     job: Job
     options: dict[str, Any]
     replies: list[Reply]
+    prompt: Encoded
 
 
 def is_quick(prompt: Any, options: Mapping[str, Any]) -> bool:
@@ -86,7 +87,7 @@ class Admission:
             )
             for index in range(options["n"])
         ]
-        return Ticket(job, options, replies)
+        return Ticket(job, options, replies, encoded)
 
     def _build_job(self, prompt: list[int], options: dict[str, Any]) -> Job:
         if not prompt:

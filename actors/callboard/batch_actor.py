@@ -6,25 +6,23 @@ plan and from `statistics()` as soon as the call returns. It never waits for a r
 """
 
 from collections import deque
-from collections.abc import Callable
-from typing import Literal, TypeAlias
 
 import anyio
 import anyio.abc
 import attrs
 
 from callboard.driver import Driver
-from callboard.errors import CallboardError, EngineFailed, Overloaded, RuntimeClosed
-from callboard.events import Paused, PauseReason, Resumed
+from callboard.errors import EngineFailed
+from callboard.events import Paused, Resumed
 from callboard.logs import log
-from callboard.mailbox import Bell, Mailbox
-from callboard.request_actor import Abort, EngineDown, RequestActor
+from callboard.mailbox import Mailbox
+from callboard.request_actor import EngineDown, RequestActor
 from callboard.results import Statistics
+from callboard.supervisor import Supervisor
 from callboard.weights import Weights
-from callboard_runtime.scheduling.jobs import Job, State
+from callboard_runtime.scheduling.jobs import Snapshot, State
 from callboard_runtime.scheduling.plan import Plan, TickResult
 from callboard_runtime.scheduling.reports import (
-    AbortCode,
     Advanced,
     Failed,
     Readmitted,
@@ -32,8 +30,6 @@ from callboard_runtime.scheduling.reports import (
     Started,
 )
 from callboard_runtime.scheduling.scheduler import Scheduler
-
-PauseMode: TypeAlias = Literal["keep", "wait", "abort"]
 
 MAX_RESTARTS = 3
 """In a row, with no token drawn between them."""
@@ -46,7 +42,7 @@ class _Flight:
     """Given while this tick ran. They follow its tokens, so that none comes after a `Paused`."""
 
 
-class BatchActor:
+class BatchActor(Supervisor):
     def __init__(
         self,
         scheduler: Scheduler,
@@ -54,24 +50,17 @@ class BatchActor:
         weights: Weights,
         max_waiting: int | None,
     ) -> None:
+        super().__init__(weights, max_waiting)
         self.scheduler = scheduler
-        self.weights = weights
         self._driver = driver
-        self._max_waiting = max_waiting
         self._mailbox: Mailbox[TickResult | Exception] = Mailbox()
-        self._changed = Bell()
-        self._tasks: anyio.abc.TaskGroup | None = None
-        self._actors: dict[Job, RequestActor] = {}
         self._paused_alone: set[RequestActor] = set()
         self._flights: deque[_Flight] = deque()
 
-        self._gate: Literal["open", "draining", "frozen"] = "open"
-        self._pausers = self._resumptions = 0
         self._resets_asked = self._resets_done = 0
-        self._failure: Exception | None = None
         self._failures_in_a_row = 0
         self._forward_passes = self._tokens_computed = self._tokens_generated = 0
-        self._requests = self._restarts = 0
+        self._restarts = 0
 
     # Its life
 
@@ -84,12 +73,9 @@ class BatchActor:
         tasks.start_soon(self._run, name="callboard batch actor")
 
     def close(self) -> None:
-        self._tasks = None
-        for actor in list(self._actors.values()):
-            actor.end_now("the runtime was closed")
+        super().close()
         self._flights.clear()
         self.scheduler.restart()
-        self._changed.ring()
 
     async def _run(self) -> None:
         try:
@@ -159,62 +145,24 @@ class BatchActor:
 
     # Requests
 
-    def check_open(self) -> None:
-        if self._tasks is None:
-            raise RuntimeClosed("the runtime is closed")
-
-    def check_admission(self) -> None:
-        self.check_open()
-        if self._failure is not None:
-            raise EngineFailed(
-                f"the engine awaits reset() after {self._failure!r}"
-            ) from self._failure
-        if self._max_waiting is not None:
-            # Those that the next tick will start are not queueing.
-            starting = self.scheduler.roster.open_slots if self._gate == "open" else 0
-            if self._count_waiting() - starting >= self._max_waiting:
-                raise Overloaded(f"the queue is full (max_waiting={self._max_waiting})")
-
-    def admit(self, actor: RequestActor) -> None:
-        self.check_admission()
-        assert self._tasks
-        self._tasks.start_soon(actor.run, name="callboard request actor")
-        self._actors[actor.job] = actor
-        self._requests += 1
+    def _enlist(self, actor: RequestActor) -> None:
         self.scheduler.add(actor.job)
-        if self._gate != "open":
-            self.pause_request(actor, "runtime")
         self._mailbox.wake()
 
     def withdraw(self, actor: RequestActor, index: int | None = None) -> None:
-        """Stop computing one choice, or the whole request."""
         if actor.job.state is not State.DONE:
             self.scheduler.withdraw(actor.job, index)
             self._mailbox.wake()
         if actor.job.state is State.DONE:
             self._paused_alone.discard(actor)
 
-    def abort(self, actor: RequestActor, abort: Abort) -> None:
-        if actor.outbox.outcome is None:
-            self.withdraw(actor)
-            actor.mailbox.post(abort)
+    def duplicate(self, snapshots: list[Snapshot]) -> list[Snapshot]:
+        return self.scheduler.cache.duplicate(snapshots)
 
-    def retire(self, actor: RequestActor) -> None:
-        self.withdraw(actor)
-        self._actors.pop(actor.job, None)
-        self._changed.ring()
+    def forget(self, snapshots: list[Snapshot]) -> None:
+        self.scheduler.cache.forget(snapshots)
 
     # Pausing
-
-    def pause_request(self, actor: RequestActor, reason: PauseReason) -> None:
-        if reason not in actor.pauses and actor.job.state is not State.DONE:
-            actor.pauses.add(reason)
-            self._apply_pauses(actor, Paused(reason))
-
-    def resume_request(self, actor: RequestActor, reason: PauseReason) -> None:
-        if reason in actor.pauses and actor.job.state is not State.DONE:
-            actor.pauses.remove(reason)
-            self._apply_pauses(actor, None if actor.pauses else Resumed())
 
     def _apply_pauses(self, actor: RequestActor, notice: Paused | Resumed | None) -> None:
         job = actor.job
@@ -238,52 +186,12 @@ class BatchActor:
                 return
         actor.mailbox.post(notice)
 
-    async def pause(self, mode: PauseMode) -> None:
-        self.check_open()
-        self._pausers += 1
-        resumptions = self._resumptions
-        try:
-            await self._pause(mode)
-        except anyio.get_cancelled_exc_class():
-            if self._resumptions == resumptions:
-                self._pausers -= 1
-                if not self._pausers:  # Nobody is left who would think to resume.
-                    self.resume()
-            raise
-
-    async def _pause(self, mode: PauseMode) -> None:
-        resumptions = self._resumptions
-
-        async def wait_until(condition: Callable[[], bool]) -> None:
-            while not condition():
-                await self._changed.wait()
-                self.check_open()
-                if self._resumptions != resumptions:
-                    raise CallboardError("the runtime was resumed before the pause took hold")
-
-        log("info", "pausing", mode=mode)
-        if mode == "abort":
-            for actor in self._actors.values():
-                self.abort(actor, Failed(actor.job, AbortCode.OTHER, "the runtime was paused"))
-        if mode == "wait" and self._gate != "frozen":
-            self._gate = "draining"
-            await wait_until(lambda: self._gate == "frozen" or self._is_drained())
-        self._gate = "frozen"
-        for actor in self._actors.values():
-            self.pause_request(actor, "runtime")
-        await wait_until(lambda: not self._flights)
-
-    def _is_drained(self) -> bool:
-        return all(job.state is State.HELD for job in self._actors)
+    def _is_still(self) -> bool:
+        return not self._flights
 
     def resume(self) -> None:
-        if self._gate != "open":
-            log("info", "resuming")
-            self._gate = "open"
-            self._pausers, self._resumptions = 0, self._resumptions + 1
-            for actor in self._actors.values():
-                self.resume_request(actor, "runtime")
-            self._mailbox.wake()
+        super().resume()
+        self._mailbox.wake()
 
     # Supervision
 
@@ -337,6 +245,10 @@ class BatchActor:
         self._resets_done = asked
 
     # Counting
+
+    def _count_queueing(self) -> int:
+        starting = self.scheduler.roster.open_slots if self._gate == "open" else 0
+        return self._count_waiting() - starting
 
     def _count_waiting(self) -> int:
         roster = self.scheduler.roster

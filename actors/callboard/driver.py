@@ -15,6 +15,7 @@ from callboard.courtesy import Courtesy
 from callboard.logs import log
 from callboard.mailbox import Bell, Loop
 from callboard_runtime.engine.engine import Engine
+from callboard_runtime.engine.runner import Runner
 from callboard_runtime.scheduling.plan import Plan, TickResult
 
 T = TypeVar("T")
@@ -27,7 +28,12 @@ _ABANDON_AFTER = 0.5
 """How long closing waits for an engine that is still starting, and may be compiling kernels."""
 
 
-class Driver(Protocol):
+class Offloader(Protocol):
+    async def offload(self, function: Callable[[], T]) -> T:
+        """Run blocking work. If the caller is cancelled, the result is thrown away."""
+
+
+class Driver(Offloader, Protocol):
     async def start(self, deliver: Deliver) -> None:
         """Replace the engine, if there is one, with a new one.
 
@@ -41,14 +47,11 @@ class Driver(Protocol):
     def submit(self, plan: Plan | None) -> None:
         """Queue a tick. None says that there is nothing to add to those in flight."""
 
-    async def offload(self, function: Callable[[], T]) -> T:
-        """Run blocking work. If the caller is cancelled, the result is thrown away."""
-
     async def close(self) -> None:
         """Return once the engine's memory and every thread are gone."""
 
 
-async def _outcome(future: Future[T]) -> T:
+async def outcome_of(future: Future[T]) -> T:
     loop, done, courtesy = Loop(), anyio.Event(), Courtesy()
     future.add_done_callback(lambda _: loop.call_soon(done.set))
     try:
@@ -82,7 +85,7 @@ async def run_abandonable(function: Callable[[], T]) -> T:
     run, future = _bind(function)
     thread = threading.Thread(target=run, name="callboard-load", daemon=True)
     thread.start()
-    result = await _outcome(future)
+    result = await outcome_of(future)
     thread.join()
     return result
 
@@ -126,7 +129,16 @@ class ThreadDriver:
         self._courtesy.give_way()
 
     async def offload(self, function: Callable[[], T]) -> T:
-        return await _outcome(self._workers.submit(function))
+        return await outcome_of(self._workers.submit(function))
+
+    async def on_runner(self, function: Callable[[Runner], T]) -> T:
+        """Use the runner on its own thread, while no tick is in flight."""
+
+        def call() -> T:
+            assert self._engine
+            return function(self._engine.runner)
+
+        return await self._on_engine_thread(call)
 
     async def close(self) -> None:
         def finish() -> None:
@@ -139,10 +151,10 @@ class ThreadDriver:
             await self._on_engine_thread(finish)
             self._thread.join()
 
-    async def _on_engine_thread(self, function: Callable[[], None]) -> None:
+    async def _on_engine_thread(self, function: Callable[[], T]) -> T:
         run, future = _bind(function)
         self._inbox.put(run)
-        await _outcome(future)
+        return await outcome_of(future)
 
     def _hand_over(self, result: TickResult | Exception) -> None:
         self._plans_out = self._plans_out - 1 if isinstance(result, TickResult) else 0

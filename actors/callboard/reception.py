@@ -9,10 +9,10 @@ import anyio.lowlevel
 import attrs
 
 from callboard.admission import Admission, is_quick
-from callboard.batch_actor import BatchActor
-from callboard.driver import Driver
+from callboard.driver import Offloader
 from callboard.mailbox import Loop
 from callboard.request_actor import OutputLimits, RequestActor
+from callboard.supervisor import Supervisor
 from callboard_runtime.scheduling.jobs import Snapshot
 
 T = TypeVar("T")
@@ -20,8 +20,8 @@ T = TypeVar("T")
 
 @attrs.define
 class Reception:
-    batch: BatchActor
-    driver: Driver
+    batch: Supervisor
+    driver: Offloader
     admission: Admission
     output_limits: OutputLimits
     loop: Loop = attrs.Factory(Loop)

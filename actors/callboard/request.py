@@ -6,12 +6,12 @@ from typing import Self
 
 import anyio.lowlevel
 
-from callboard.batch_actor import BatchActor
 from callboard.errors import CallboardError
 from callboard.events import Event, Finished
 from callboard.mailbox import Loop
 from callboard.request_actor import CallerAbort, RequestActor
 from callboard.results import Result
+from callboard.supervisor import Supervisor
 
 
 class Request:
@@ -22,7 +22,7 @@ class Request:
     """
 
     def __init__(
-        self, batch: BatchActor, loop: Loop, admit: Callable[[], Awaitable[RequestActor]]
+        self, batch: Supervisor, loop: Loop, admit: Callable[[], Awaitable[RequestActor]]
     ) -> None:
         self._batch = batch
         self._loop = loop

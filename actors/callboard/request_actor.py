@@ -20,7 +20,7 @@ from callboard.transcript import Transcript
 from callboard_runtime.scheduling.reports import AbortCode, Advanced, Failed, Scored
 
 if TYPE_CHECKING:
-    from callboard.batch_actor import BatchActor
+    from callboard.supervisor import Supervisor
 
 _UNSTREAMED_INTERVAL = 50
 
@@ -53,14 +53,14 @@ def _is_due(before: int, after: int, interval: int) -> bool:
 class RequestActor:
     def __init__(
         self,
-        batch: BatchActor,
+        batch: Supervisor,
         ticket: Ticket,
         limits: OutputLimits,
         streamed: bool,
         called_at: float,
     ) -> None:
         job, options = ticket.job, ticket.options
-        self.job, self.options = job, options
+        self.job, self.options, self.prompt = job, options, ticket.prompt
         self.mailbox: Mailbox[Message] = Mailbox()
         self.outbox = Outbox()
         self.pauses: set[PauseReason] = set()

@@ -11,8 +11,8 @@ import anyio.lowlevel
 
 from callboard.adapter import Adapter
 from callboard.admission import Admission
-from callboard.batch_actor import BatchActor, PauseMode
-from callboard.driver import run_abandonable
+from callboard.batch_actor import BatchActor
+from callboard.driver import Offloader, run_abandonable
 from callboard.errors import InvalidRequest, RuntimeClosed
 from callboard.logs import log
 from callboard.model import Model, load_model
@@ -24,11 +24,12 @@ from callboard.request_actor import OutputLimits
 from callboard.results import Result, Statistics
 from callboard.session import Session
 from callboard.settings import Settings, choose_limits, split_settings
+from callboard.supervisor import PauseMode, Supervisor
 from callboard.weights import Weights
 from callboard_runtime.engine.engine import Engine
 from callboard_runtime.engine.runner import RunnerSettings
 from callboard_runtime.scheduling.drafts import Drafter, ModelDrafter, NgramDrafter
-from callboard_runtime.scheduling.scheduler import Scheduler
+from callboard_runtime.scheduling.scheduler import Limits, Scheduler
 
 
 class Runtime:
@@ -153,24 +154,42 @@ async def open_runtime(
         raise InvalidRequest(f"{min(loading)} belongs to load_model, and this model is loaded")
 
     weights = Weights(model._network, model.info)
-    scheduler, open_engine = _equip(model, weights, chosen)
+    scheduler, open_engine = equip(model, weights, chosen)
     driver = model._new_driver(open_engine)
     batch = BatchActor(scheduler, driver, weights, chosen.get("max_waiting"))
-    reception = Reception(
-        batch,
-        driver,
-        Admission(model._parts, model._defaults, scheduler.limits, weights),
-        OutputLimits(chosen["max_output_bytes"], chosen["max_backlog"]),
-    )
-    runtime = Runtime(model, reception)
-    escaped: BaseException | None = None
+    runtime = Runtime(model, open_reception(model, batch, driver, scheduler.limits, chosen))
     try:
         await batch.start_engine()
         log("info", "runtime opened", model=model.info.name, pages=scheduler.limits.pages)
+        async with supervising(batch):
+            yield runtime
+    finally:
+        await driver.close()
+        weights.close()
+        runtime._model = None  # A closed runtime that someone keeps must not keep the weights.
+        log("info", "runtime closed", model=model.info.name)
+
+
+def open_reception(
+    model: Model, batch: Supervisor, driver: Offloader, limits: Limits, settings: Mapping[str, Any]
+) -> Reception:
+    return Reception(
+        batch,
+        driver,
+        Admission(model._parts, model._defaults, limits, batch.weights),
+        OutputLimits(settings["max_output_bytes"], settings["max_backlog"]),
+    )
+
+
+@asynccontextmanager
+async def supervising(batch: Supervisor) -> AsyncIterator[None]:
+    """Run a supervisor's tasks for the length of a block."""
+    escaped: BaseException | None = None
+    try:
         async with anyio.create_task_group() as tasks:
             batch.start(tasks)
             try:
-                yield runtime
+                yield
             except anyio.get_cancelled_exc_class():
                 raise
             except BaseException as error:  # The task group would wrap it in a group.
@@ -179,15 +198,11 @@ async def open_runtime(
                 batch.close()
                 tasks.cancel_scope.cancel()
     finally:
-        await driver.close()
-        weights.close()
-        runtime._model = None  # A closed runtime that someone keeps must not keep the weights.
-        log("info", "runtime closed", model=model.info.name)
         if escaped is not None:
             raise escaped
 
 
-def _equip(
+def equip(
     model: Model, weights: Weights, settings: Mapping[str, Any]
 ) -> tuple[Scheduler, partial[Engine]]:
     """A scheduler for the model and these settings, and a way to start engines to match."""

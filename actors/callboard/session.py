@@ -124,7 +124,7 @@ class Session:
         self._check_open()
         twin = Session(self._reception, self._opening, self.seed if seed is None else seed)
         twin._history = attrs.evolve(self._history)
-        twin._snapshots += self._reception.batch.scheduler.cache.duplicate(self._snapshots)
+        twin._snapshots += self._reception.batch.duplicate(self._snapshots)
         return twin
 
     def reset(self) -> None:
@@ -224,7 +224,7 @@ class _Turn(Request):
 
 
 def _forget(reception: Reception, snapshots: list[Snapshot]) -> None:
-    reception.batch.scheduler.cache.forget(snapshots)
+    reception.batch.forget(snapshots)
     snapshots.clear()
 
 

@@ -18,6 +18,7 @@ from callboard_runtime.backends.eager import (
     tokens_of,
 )
 from callboard_runtime.backends.footprint import host_footprint
+from callboard_runtime.backends.page_bytes import PageRows, read_pages, write_pages
 from callboard_runtime.backends.reference_weights import TorchPacker, look_up, project
 from callboard_runtime.backends.tunable import TunableNetwork
 from callboard_runtime.engine.runner import Footprint, RunnerSettings
@@ -64,6 +65,12 @@ class ReferenceRunner(EagerRunner):
         page = (config.attention_layers, 2, PAGE_SIZE, config.kv_heads, config.head_dim)
         self._pages = Pool(like, limits.pages, limits.host_pages, page)
         self._slots = Pool(like.float(), limits.states, limits.host_states, config.state_shape)
+
+    def read_pages(self, pages: Sequence[int]) -> PageRows:
+        return read_pages(self._pages.device, pages)
+
+    def write_pages(self, pages: Sequence[int], rows: PageRows) -> None:
+        write_pages(self._pages.device, pages, rows)
 
     def close(self) -> None:
         super().close()

@@ -28,11 +28,11 @@ class Engine:
         self, open_runner: Callable[[], Runner], open_drafter: Callable[[], Runner] | None = None
     ) -> None:
         self._ticks: deque[_Tick] = deque()
-        self._runner = open_runner()
+        self.runner = open_runner()
         try:
             self._drafter = open_drafter() if open_drafter else None
         except BaseException:
-            self._runner.close()
+            self.runner.close()
             raise
 
     @property
@@ -42,7 +42,7 @@ class Engine:
     def launch(self, plan: Plan) -> None:
         if self._drafter:
             fill_drafts(self._drafter, plan)
-        self._runner.launch(plan)
+        self.runner.launch(plan)
         guided = [(s, s.sequence.guide) for s in plan.segments if s.sequence.guide and s.draws]
         self._ticks.append(_Tick(plan, guided))
         self.steer()
@@ -64,16 +64,16 @@ class Engine:
                 continue
             first = segment.first_output + len(segment.targets)
             try:
-                steps = guide.steer(segment.drafts, partial(self._runner.logits, first))
+                steps = guide.steer(segment.drafts, partial(self.runner.logits, first))
                 steering.update(enumerate(steps, first))
             except Exception as error:
                 tick.errors[segment.sequence] = error
-        self._runner.sample(steering)
+        self.runner.sample(steering)
         tick.sampling = True
 
     def collect(self) -> TickResult:
         tick = self._ticks.popleft()
-        result = TickResult(self._runner.collect(), errors=tick.errors)
+        result = TickResult(self.runner.collect(), errors=tick.errors)
         for segment, guide in tick.guided:
             sequence = segment.sequence
             if sequence.ended or sequence in result.errors:
@@ -87,6 +87,6 @@ class Engine:
 
     def close(self) -> None:
         self._ticks.clear()
-        self._runner.close()
+        self.runner.close()
         if self._drafter:
             self._drafter.close()

@@ -1,7 +1,7 @@
 """What the engine needs from a back end."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import attrs
@@ -32,6 +32,17 @@ class Runner(Protocol):
 
     def close(self) -> None:
         """Give back all memory and threads. Ticks in flight are dropped."""
+
+
+@runtime_checkable
+class Portable(Protocol):
+    """A runner whose pages can move to another of its kind. No tick may be in flight meanwhile."""
+
+    def read_pages(self, pages: Sequence[int]) -> Any:
+        """A copy of some device pages, as a NumPy array with one row of bytes for each."""
+
+    def write_pages(self, pages: Sequence[int], rows: Any) -> None:
+        """The inverse. Rows of the wrong shape raise."""
 
 
 @attrs.frozen

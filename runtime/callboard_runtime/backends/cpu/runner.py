@@ -91,6 +91,12 @@ class CpuRunner:
         self._crew.finish(tick.mark)
         return tick.read_results()
 
+    def read_pages(self, pages: Sequence[int]) -> Array:
+        return self._tape.pages[list(pages)]
+
+    def write_pages(self, pages: Sequence[int], rows: Array) -> None:
+        self._tape.pages[list(pages)] = rows.reshape(len(pages), self._tape.pages.shape[1])
+
     def close(self) -> None:
         self._crew.close()
         del self._tape

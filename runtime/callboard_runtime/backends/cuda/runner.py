@@ -22,6 +22,7 @@ from callboard_runtime.backends.cuda.lane import InterpreterLane, Lane
 from callboard_runtime.backends.cuda.outputs import decode_results, encode_outputs
 from callboard_runtime.backends.cuda.program import Program
 from callboard_runtime.backends.cuda.sampler import ALTERNATIVES_SIZE, RESULT_SIZE
+from callboard_runtime.backends.page_bytes import PageRows, read_pages, write_pages
 from callboard_runtime.backends.reference_weights import TorchPacker
 from callboard_runtime.backends.tunable import TunableNetwork
 from callboard_runtime.engine.runner import Footprint, RunnerSettings
@@ -157,6 +158,14 @@ class CudaRunner:
         tick = self._ticks.popleft()
         tick.wait()
         return tick.read()
+
+    def read_pages(self, pages: Sequence[int]) -> PageRows:
+        with self._lane.active():
+            return read_pages(self._program.pages.cache.transpose(0, 1), pages)
+
+    def write_pages(self, pages: Sequence[int], rows: PageRows) -> None:
+        with self._lane.active():
+            write_pages(self._program.pages.cache.transpose(0, 1), pages, rows)
 
     def close(self) -> None:
         if not hasattr(self, "_program"):
