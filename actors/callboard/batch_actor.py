@@ -54,7 +54,6 @@ class BatchActor(Supervisor):
         self.scheduler = scheduler
         self._driver = driver
         self._mailbox: Mailbox[TickResult | Exception] = Mailbox()
-        self._paused_alone: set[RequestActor] = set()
         self._flights: deque[_Flight] = deque()
 
         self._resets_asked = self._resets_done = 0
@@ -130,8 +129,7 @@ class BatchActor(Supervisor):
         for report in self.scheduler.take_reports():
             actor = self._actors[report.job]
             if type(report) is Advanced:
-                self._tokens_generated += len(report.tokens)
-                self._failures_in_a_row = 0
+                self._count_tokens(report)
                 actor.weight_version = self.weights.version
                 actor.deliver(report)
             elif isinstance(report, Started):
@@ -142,6 +140,10 @@ class BatchActor(Supervisor):
                 self.resume_request(actor, "capacity")
             else:
                 actor.mailbox.post(report, wake=isinstance(report, Failed))
+
+    def _count_tokens(self, advanced: Advanced) -> None:
+        self._tokens_generated += len(advanced.tokens)
+        self._failures_in_a_row = 0
 
     # Requests
 
@@ -166,10 +168,7 @@ class BatchActor(Supervisor):
 
     def _apply_pauses(self, actor: RequestActor, notice: Paused | Resumed | None) -> None:
         job = actor.job
-        if alone := bool(actor.pauses & {"caller", "backpressure"}):
-            self._paused_alone.add(actor)
-        else:
-            self._paused_alone.discard(actor)
+        alone = self._note_whether_alone(actor)
         # A frozen runtime plans nothing, so its running requests can keep their slots.
         if alone or ("runtime" in actor.pauses and job.state is not State.RUNNING):
             self.scheduler.hold(job)

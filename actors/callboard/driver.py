@@ -65,7 +65,7 @@ async def outcome_of(future: Future[T]) -> T:
     return future.result()
 
 
-def _bind(function: Callable[[], T]) -> tuple[Callable[[], None], Future[T]]:
+def bind(function: Callable[[], T]) -> tuple[Callable[[], None], Future[T]]:
     """A function for another thread to run, even if nobody waits any more, and its outcome."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
@@ -82,7 +82,7 @@ def _bind(function: Callable[[], T]) -> tuple[Callable[[], None], Future[T]]:
 async def run_abandonable(function: Callable[[], T]) -> T:
     """Run long work on a thread of its own, which a cancelled caller leaves to end by itself."""
     await anyio.lowlevel.checkpoint()
-    run, future = _bind(function)
+    run, future = bind(function)
     thread = threading.Thread(target=run, name="callboard-load", daemon=True)
     thread.start()
     result = await outcome_of(future)
@@ -152,7 +152,7 @@ class ThreadDriver:
             self._thread.join()
 
     async def _on_engine_thread(self, function: Callable[[], T]) -> T:
-        run, future = _bind(function)
+        run, future = bind(function)
         self._inbox.put(run)
         return await outcome_of(future)
 

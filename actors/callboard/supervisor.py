@@ -29,6 +29,7 @@ class Supervisor(abc.ABC):
         self._changed = Bell()
         self._tasks: anyio.abc.TaskGroup | None = None
         self._actors: dict[Job, RequestActor] = {}
+        self._paused_alone: set[RequestActor] = set()
         self._gate: Literal["open", "draining", "frozen"] = "open"
         self._pausers = self._resumptions = self._requests = 0
         self._failure: Exception | None = None
@@ -120,6 +121,13 @@ class Supervisor(abc.ABC):
         if reason in actor.pauses and actor.job.state is not State.DONE:
             actor.pauses.remove(reason)
             self._apply_pauses(actor, None if actor.pauses else Resumed())
+
+    def _note_whether_alone(self, actor: RequestActor) -> bool:
+        if alone := bool(actor.pauses & {"caller", "backpressure"}):
+            self._paused_alone.add(actor)
+        else:
+            self._paused_alone.discard(actor)
+        return alone
 
     async def pause(self, mode: PauseMode) -> None:
         self.check_open()

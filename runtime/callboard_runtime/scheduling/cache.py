@@ -179,11 +179,11 @@ class Cache:
     def _keep(self, sequence: Sequence, length: int, slot: int | None = None) -> None:
         job, table = sequence.job, prefix_of(sequence.table, length)
         snapshot = Snapshot(sequence.tokens[:length], table, job.namespace, job.window, slot)
-        job.kept.append(self._hold(snapshot))
+        job.kept.append(self.hold(snapshot))
 
     def duplicate(self, snapshots: Iterable[Snapshot]) -> list[Snapshot]:
         return [
-            self._hold(attrs.evolve(s, table=prefix_of(s.table, len(s.tokens))))
+            self.hold(attrs.evolve(s, table=prefix_of(s.table, len(s.tokens))))
             for s in snapshots
             if s in self.snapshots
         ]
@@ -197,7 +197,7 @@ class Cache:
         del self.snapshots[snapshot]
         self.device.release(snapshot.table.pages)
 
-    def _hold(self, snapshot: Snapshot) -> Snapshot:
+    def hold(self, snapshot: Snapshot) -> Snapshot:
         self.device.share(snapshot.table.pages)
         self.snapshots[snapshot] = None
         return snapshot

@@ -179,10 +179,10 @@ class StatefulCache(Cache):
         if usable and not sequence.job.on_host:
             self._keep(sequence, memory.length, memory.slot)
 
-    def _hold(self, snapshot: Snapshot) -> Snapshot:
+    def hold(self, snapshot: Snapshot) -> Snapshot:
         assert snapshot.slot is not None
         self.slots.share([snapshot.slot])
-        return super()._hold(snapshot)
+        return super().hold(snapshot)
 
     def _let_go(self, snapshot: Snapshot) -> None:
         assert snapshot.slot is not None
