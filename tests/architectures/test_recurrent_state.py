@@ -1,5 +1,6 @@
 """A hybrid model's state follows everything that can happen to a request, bit for bit."""
 
+import math
 import random
 from collections import Counter
 
@@ -8,6 +9,7 @@ import pytest
 
 import callboard
 from callboard.testing.vocabulary import BASE_SIZE, CHAT_TEMPLATE, TURN_END, ByteTokenizer
+from callboard_runtime.models.random_tensors import RandomTensors
 from callboard_runtime.parts import assemble
 from callboard_runtime.text.chat import ChatTemplate
 from tests.architectures.kit import assert_matches, save_family, tokens
@@ -180,6 +182,22 @@ async def test_a_session_reuses_its_state_and_rolls_back(hybrid):
         twin.close()
         assert not runtime._batch.scheduler.cache.slots.references
         await assert_clean(runtime)
+
+
+async def test_a_non_finite_state_reaches_nobody_else(hybrid):
+    table = RandomTensors(0).read("table", BASE_SIZE, 70)
+    table[222] = math.nan
+    options = {"max_tokens": 9, "seed": 1, "logit_bias": {222: -math.inf}}
+    async with callboard.open_runtime(hybrid, max_batch_tokens=20) as runtime:
+        await runtime.update_weights({"model.embed_tokens.weight": table})
+        expected = await runtime.generate(tokens(5), **options)
+        bad = [*tokens(20), 222, *tokens(40)]
+        error, beside = await gather(runtime.generate(bad), runtime.generate(tokens(5), **options))
+        assert error.code == 523
+        assert not runtime._batch.scheduler.cache.slots.evictable
+        # These get the slots that the bad request left full of NaN.
+        after = await gather(*(runtime.generate(tokens(5), **options) for _ in range(4)))
+        assert [bits(result) for result in (beside, *after)] == [bits(expected)] * 5
 
 
 async def test_the_reference_saves_and_restores_states_too(tmp_path):

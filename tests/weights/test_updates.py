@@ -5,10 +5,12 @@ import copy
 import anyio
 import pytest
 import torch
+from gguf import GGMLQuantizationType
 
 import callboard
 from callboard.testing import ScriptedModel, tiny_model
 from tests.architectures.kit import assert_matches, save_family, tokens
+from tests.loading.gguf_files import save_random_gguf
 from tests.support import assert_clean, bits, gather, save_random_checkpoint
 from tests.weights.kit import save_adapter
 
@@ -112,6 +114,37 @@ async def test_adapters_apply_over_the_new_weights(base, tmp_path):
         adapter = await runtime.load_adapter(tmp_path / "lora")
         await runtime.update_weights(trained.state_dict())
         await assert_matches(runtime, oracle, tokens(9), adapter=adapter)
+
+
+@on_trio
+async def test_gguf_files_as_the_model_and_as_the_update(tmp_path):
+    kind = GGMLQuantizationType.Q4_K
+    for name in ("old", "new"):
+        (tmp_path / name).mkdir()
+    old, _ = save_random_gguf(tmp_path / "old", kind=kind)
+    new, trained = save_random_gguf(tmp_path / "new", kind=kind, seed=1)
+    settings = {"device": "cpu", "dtype": "float32"}
+    async with callboard.open_runtime(old, backend="reference", **settings) as runtime:
+        await runtime.update_weights(new)
+        await assert_matches(runtime, trained, [3, 1, 4, 1, 5])
+    async with callboard.open_runtime(new, **settings) as runtime:
+        query = trained.get_parameter(QUERY)
+        query.data.neg_()
+        await runtime.update_weights({QUERY: query})
+        oracle = save_adapter(tmp_path / "lora", trained)
+        adapter = await runtime.load_adapter(tmp_path / "lora")
+        await assert_matches(runtime, oracle, [3, 1, 4, 1, 5], adapter=adapter, tolerance=0.2)
+
+
+async def test_a_failed_tick_loses_neither_the_update_nor_an_adapter(base, newer, monkeypatch):
+    async with callboard.open_runtime(base.model) as runtime:
+        adapter = await runtime.load_adapter(base.a)
+        await runtime.update_weights(newer)
+        expected = await probe(runtime, adapter=adapter)
+        monkeypatch.setattr(runtime._batch._driver._engine, "collect", lambda: 1 / 0)
+        result = await probe(runtime, adapter=adapter)
+        assert (bits(result), result.weight_version) == (bits(expected), 1)
+        assert runtime.statistics().restarts == 1
 
 
 async def test_a_session_recomputes_its_pages():
