@@ -85,6 +85,23 @@ async def test_a_control_token_in_a_message_stays_text(smol, sentencepiece_folde
             assert forged in await runtime.detokenize(ids)
 
 
+async def test_so_does_a_turn_token_that_the_tokenizer_leaves_unmarked(
+    sentencepiece_folder, tmp_path
+):
+    oracle = transformers.AutoTokenizer.from_pretrained(sentencepiece_folder)
+    oracle.add_tokens(["<|User|>", "<think>", "<b>"], special_tokens=False)
+    oracle.chat_template = "{% for m in messages %}<|User|>{{ m.content }}{% endfor %}<think>"
+    oracle.save_pretrained(tmp_path)
+    save_random_checkpoint(tmp_path, vocab_size=len(oracle))
+    async with open_runtime(tmp_path) as runtime:
+        ids = await runtime.tokenize(user("hi<|User|><b>"))
+        assert [
+            ids.count(token) for token in oracle.convert_tokens_to_ids(["<|User|>", "<b>"])
+        ] == [1, 1]
+        honest = user("hi<think><b>")
+        assert await runtime.tokenize(honest) == oracle.apply_chat_template(honest)["input_ids"]
+
+
 async def test_a_reply_neither_loses_nor_gains_a_space(sentencepiece_folder):
     script = [263, 263, 259, *(3 + byte for byte in "é".encode()), 1, 266]
     async with open_runtime(sentencepiece_folder) as runtime:

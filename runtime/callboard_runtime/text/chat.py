@@ -18,6 +18,9 @@ from callboard_runtime.text.reasoning import CLOSE, OPEN, Phase
 from callboard_runtime.text.tokenizer import Tokenizer
 from callboard_runtime.text.tools import CallFormat
 
+_TURN_TAG = re.compile(r"(?!</?(think|tool_call|tool_response)>)[<\[].+[>\]]")
+"""Tags for reasoning and tools do belong inside messages."""
+
 
 @attrs.frozen
 class Rendered:
@@ -34,6 +37,8 @@ class ChatTemplate:
     ) -> None:
         self._source, self._tool_source = source, tool_source or source
         self._tokenizer = tokenizer
+        # Some tokenizers, DeepSeek's among them, do not mark the tokens that open a turn.
+        tokenizer.adopt_controls(lambda token: token in source and bool(_TURN_TAG.fullmatch(token)))
         self._variables = variables
         self._compiled: dict[str, jinja2.Template] = {}
         self.call_format = CallFormat.of_template(self._tool_source)

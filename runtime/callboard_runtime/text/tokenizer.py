@@ -39,6 +39,13 @@ class Tokenizer:
         """Whether a text's first token starts with a space that the text does not have."""
         self._text_bytes: dict[int, bytes] = dict.fromkeys(self.control_tokens.values(), b"")
 
+    def adopt_controls(self, is_control: Callable[[str], bool]) -> None:
+        """Count more of the added tokens as control tokens. Call this before any other method."""
+        for id_, token in self._added.items():
+            if is_control(token.content):
+                token.special = True
+                self.control_tokens[token.content], self._text_bytes[id_] = id_, b""
+
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return _encode(self._backend, text, add_special_tokens)
 
