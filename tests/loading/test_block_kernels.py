@@ -22,7 +22,7 @@ CONFIG = {
     "model_type": "qwen2",
     "vocab_size": 150,
     "hidden_size": 256,
-    "intermediate_size": 512,
+    "intermediate_size": 1024,
     "num_hidden_layers": 2,
     "num_attention_heads": 8,
     "num_key_value_heads": 1,

@@ -43,7 +43,9 @@ from callboard_runtime.backends.cpu.kernels.vectors import (
 
 SLAB = 256
 """The inputs that are multiplied at a time: whole spans, which as bytes fit the L1 cache."""
-_SCALES, _OFFSETS, _CODES = (i * SLAB // LANES * PANEL for i in range(3))
+_LONG_SLAB, _MANY_TILES = 3 * SLAB, 8
+"""With many tiles, fewer passes over their sums are worth more than the L1 cache."""
+_SCALES, _OFFSETS, _CODES = (i * _LONG_SLAB // LANES * PANEL for i in range(3))
 """Where a slab is written out in scratch memory."""
 _STREAM_AHEAD = 4096
 
@@ -158,29 +160,31 @@ def multiply_blocks(
     x = op.source + first_row * x_stride
     evenly_spaced = layout.span_groups == 1 or layout.span == SLAB
     nibbles = evenly_spaced and layout.bits == 4 and rows <= NIBBLE_ROWS
-    in_place = nibbles or (evenly_spaced and layout.bits == 8)
+    in_place = nibbles or (layout.span_groups == 1 and layout.bits == 8)
     group_stride = size * PANEL // (2 if nibbles else 1)
     pace = layout.span_bytes * 16 // (group_stride * layout.span_groups) * LINES
     pace = (pace + LINES + high - low - 1) // (high - low)
     if in_place and layout.span_groups == 1:
         group_stride = layout.span_bytes
 
-    for row in range(rows * low // tiles, rows * high // tiles):
-        for i in range(0, PANEL, LANES):
-            store(sums + (row * stride + i), splat(0.0))
+    # Offsets are added slab by slab, so with them its length is part of the order of a sum.
+    slab = _LONG_SLAB if tiles > _MANY_TILES and not layout.has_offsets else SLAB
     spans, about = op.weight + panel * op.panel_bytes, x + op.depth
-    for first in range(0, op.depth, SLAB):
-        count = min(SLAB, op.depth - first) // layout.span
+    for first in range(0, op.depth, slab):
+        count = min(slab, op.depth - first) // layout.span
         groups, slab_bytes = count * layout.span_groups, count * layout.span_bytes
         _write_slab(layout, spans, count, not in_place, scratch)
         codes = spans + layout.low if in_place else address_of(scratch + _CODES)
         ahead = spans + slab_bytes
         if tiles == 1 and in_place:
             ahead = spans + _STREAM_AHEAD
-        elif first + SLAB >= op.depth:
+        elif first + slab >= op.depth:
             ahead = afterwards
         for tile in range(low, high):
             row, end_row = rows * tile // tiles, rows * (tile + 1) // tiles
+            for each in range(row, end_row if first == 0 else row):
+                for i in range(0, PANEL, LANES):
+                    store(sums + (each * stride + i), splat(0.0))
             left = x + row * x_stride + first, about + row * x_stride, x_stride
             right = codes, group_stride, address_of(scratch + _SCALES), groups, size
             rest = address_of(sums + row * stride), 4 * stride, ahead, pace
