@@ -157,7 +157,7 @@ def _load_foreign(
     if find_spec("transformers") is None:
         raise ModelError(
             f"{folder} has an architecture that runs only through transformers; "
-            "install callboard[transformers]"
+            "install callboard's `transformers` extra"
         )
     from callboard_runtime.backends.foreign.model import ForeignConfig
     from callboard_runtime.backends.foreign.runner import ForeignNetwork

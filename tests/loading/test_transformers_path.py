@@ -118,4 +118,4 @@ def test_without_the_extra_it_says_what_to_install(tmp_path):
     save(tmp_path, "gpt2")
     script = "import sys, callboard; sys.modules['transformers'] = None; callboard.load_model('.')"
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
-    assert b"install callboard[transformers]" in done.stderr
+    assert b"`transformers` extra" in done.stderr

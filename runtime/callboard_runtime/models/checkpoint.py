@@ -68,11 +68,14 @@ def find_folder(
     from huggingface_hub import snapshot_download
     from tqdm import tqdm
 
+    bars: list[Any] = []
+
     class TerminalOnly(tqdm):  # type: ignore[misc]
         monitor_interval = 0  # Its monitor is a thread that never ends.
 
         def __init__(self, *args: Any, name: str | None = None, **settings: Any) -> None:
-            super().__init__(*args, **settings | {"disable": None, "leave": False, "delay": 1})
+            super().__init__(*args, **settings | {"disable": None, "leave": False})
+            bars.append(self)
 
     try:
         return Path(
@@ -88,6 +91,9 @@ def find_folder(
         raise ModelError(
             f"{source} is not a folder, and the hub did not have it: {error}"
         ) from error
+    finally:
+        for bar in reversed(bars):  # The hub leaves them open, and so on the screen.
+            bar.close()
 
 
 def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
