@@ -101,7 +101,7 @@ async def compare_with_recomputing(
     decoding = await runtime.generate(ids[:2048], window=window, max_tokens=200, ignore_eos=True)
     print(
         f"At {samples} random positions, perplexity is {perplexity(windowed):.2f} with the window "
-        f"and {perplexity(fresh):.2f} by recomputing it (standard error {spread / samples**0.5:.1%})."
+        f"and {perplexity(fresh):.2f} recomputed (standard error {spread / samples**0.5:.1%})."
         f"\nRecomputing does {rate:.1f} tokens/s. Drawing one token at a time with the window does "
         f"{199 / (decoding.timings.decode or math.nan):.0f}."
     )

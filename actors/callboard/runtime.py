@@ -207,9 +207,7 @@ def equip(
 ) -> tuple[Scheduler, partial[Engine]]:
     """A scheduler for the model and these settings, and a way to start engines to match."""
     speculate, footprint = settings["speculate"], model._network.footprint()
-    drafter: Drafter | None = (
-        NgramDrafter(footprint.free_rows) if speculate and footprint.free_rows else None
-    )
+    drafter: Drafter | None = NgramDrafter(footprint.free_rows) if speculate else None
     runner_openers, draft_footprint = [weights.open_runner], None
     if isinstance(speculate, Model):
         if not model._parts.has_vocabulary_of(speculate._parts):

@@ -77,7 +77,7 @@ async def test_closing_gives_back_weights_cache_and_threads():
 
 @pytest.mark.parametrize("error", [KeyError("mine"), SystemExit(3)])
 async def test_an_exception_from_the_body_comes_out_as_itself(tiny_model, error):
-    with pytest.raises(type(error)) as caught:  # noqa: PT012
+    with pytest.raises(type(error)) as caught:
         async with open_runtime(tiny_model) as runtime, runtime.stream("x", **ENDLESS):
             raise error
     assert caught.value is error
@@ -184,7 +184,8 @@ import multiprocessing, sys, anyio, torch, callboard, callboard.testing
 async def main():
     torch.ones(64, 64) @ torch.ones(64, 64)
     async with callboard.open_runtime(callboard.testing.tiny_model()) as runtime:
-        print((await runtime.generate("x", max_tokens=3, ignore_eos=True)).usage.output_tokens, flush=True)
+        result = await runtime.generate("x", max_tokens=3, ignore_eos=True)
+        print(result.usage.output_tokens, flush=True)
 child = multiprocessing.get_context("fork").Process(target=anyio.run, args=[main], daemon=True)
 child.start()
 child.join()

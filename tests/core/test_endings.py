@@ -105,10 +105,10 @@ async def test_choices_end_apart_and_arrive_in_order():
 
 
 async def test_a_stop_string_ends_one_choice_alone():
-    async with open_runtime(ScriptedModel("a.bcdefghij", "klmnopq.r")) as runtime:
+    async with open_runtime(ScriptedModel("a." + "b" * 200, "k" * 100 + ".r")) as runtime:
         result = await runtime.generate("x", n=2, stop=".")
-        assert [choice.text for choice in result.choices] == ["a", "klmnopq"]
-        assert runtime.statistics().tokens_computed < 2 + 8 + 2 * 3
+        assert [choice.text for choice in result.choices] == ["a", "k" * 100]
+        assert runtime.statistics().tokens_computed < 120  # Both running on would take 202.
 
 
 async def test_stream_interval_publishes_at_token_one_and_every_kth_after():
