@@ -2,9 +2,10 @@
 
 import ipaddress
 import socket
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from importlib.util import find_spec
-from typing import Annotated
+from typing import Annotated, Any
 
 import anyio
 import typer
@@ -41,6 +42,12 @@ def serve(
     drain_seconds: Annotated[
         float, typer.Option(min=0, help="How long requests may go on after SIGTERM or Ctrl-C.")
     ] = 25,
+    replicas: Annotated[
+        int | None, typer.Option(min=1, help="Serve from this many replicas, on Ray.")
+    ] = None,
+    prefill_replicas: Annotated[
+        int, typer.Option(min=0, help="More replicas, which compute only prompts.")
+    ] = 0,
     max_running: MaxRunning = None,
     kv_cache_gib: CacheGib = None,
     threads: Threads = None,
@@ -59,12 +66,18 @@ def serve(
         # Mistakes in the keys and the address should not have to wait for the model to load.
         Keys(api_key or (), admin_key)
         with _listen(host, port, has_key=bool(api_key)) as listener:
-            loaded = callboard.load_model(model, device=device, dtype=dtype)
             settings = engine_settings(max_running, kv_cache_gib, threads, speculate)
             settings["max_waiting"] = max_waiting
+            opening: AbstractAsyncContextManager[callboard.Runtime]
+            if replicas or prefill_replicas:
+                settings |= {"replicas": replicas, "prefill_replicas": prefill_replicas}
+                opening = _open_cluster(model, device=device, dtype=dtype, **settings)
+            else:
+                loaded = callboard.load_model(model, device=device, dtype=dtype)
+                opening = callboard.open_runtime(loaded, **settings)
 
             async def run() -> None:
-                async with callboard.open_runtime(loaded, **settings) as runtime:
+                async with opening as runtime:
                     app = create_app(
                         runtime,
                         model_name=model_name or model,
@@ -78,6 +91,14 @@ def serve(
                     await run_server(app, runtime, listener, drain_seconds, say)
 
             anyio.run(run)
+
+
+def _open_cluster(model: str, **settings: Any) -> AbstractAsyncContextManager[callboard.Runtime]:
+    if not find_spec("ray"):
+        raise callboard.CallboardError("--replicas needs callboard's `cluster` extra")
+    from callboard.cluster import open_cluster
+
+    return open_cluster(model, **settings)
 
 
 def _listen(host: str, port: int, has_key: bool) -> socket.socket:
