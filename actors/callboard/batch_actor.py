@@ -128,6 +128,8 @@ class BatchActor(Supervisor):
     def _fan_out(self) -> None:
         for report in self.scheduler.take_reports():
             actor = self._actors[report.job]
+            if self._paused_alone and report.job.state is State.DONE:
+                self._paused_alone.discard(actor)
             if type(report) is Advanced:
                 self._count_tokens(report)
                 actor.weight_version = self.weights.version
@@ -251,17 +253,14 @@ class BatchActor(Supervisor):
 
     def _count_waiting(self) -> int:
         roster = self.scheduler.roster
-        return len(roster.jobs) - len(roster.running) - self._count_paused()
-
-    def _count_paused(self) -> int:
-        return sum(actor.job.state is State.HELD for actor in self._paused_alone)
+        return len(roster.jobs) - len(roster.running) - len(self._paused_alone)
 
     def statistics(self) -> Statistics:
         roster, cache = self.scheduler.roster, self.scheduler.cache
         return Statistics(
             running=len(roster.running),
             waiting=self._count_waiting(),
-            paused=self._count_paused(),
+            paused=len(self._paused_alone),
             ticks_in_flight=len(self._flights),
             pages_total=cache.device.size,
             pages_held=len(cache.device.references),
