@@ -4,6 +4,7 @@ import argparse
 import random
 import statistics
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,8 +22,9 @@ ONE_THREAD: dict[str, Any] = {"threads": 1, "device": "cpu", "speculate": False}
 CONVERSATIONS, TURNS = 24, 4
 
 
-async def batch_rate(runtime: callboard.Runtime, runs: int) -> float:
+async def batch_rate(runtime: callboard.Runtime, runs: int, copies: int = 1) -> float:
     batch, vocabulary = CPU_WORKLOADS["batch"], runtime.model.info.vocab_size
+    batch = replace(batch, requests=batch.requests * copies)
     rates = []
     for seed, workload in enumerate([batch.shortened(), *[batch] * runs]):
         run = await stream_all(runtime, requests_for(workload, workload.prompts(vocabulary, seed)))
@@ -38,6 +40,8 @@ async def scaling(source: str, runs: int) -> str:
     for count in (1, 2):
         async with open_cluster(source, replicas=count, **ONE_THREAD) as cluster:
             rates[f"replicas={count}"] = await batch_rate(cluster, runs)
+            if count > 1:
+                rates[f"replicas={count}, a batch each"] = await batch_rate(cluster, runs, count)
     rows = [[name, f"{r:,.0f}", f"{r / rates['replicas=1']:.2f}"] for name, r in rates.items()]
     return table(["`batch`, one thread each", "tokens/s", "times one replica"], rows)
 
