@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import statistics
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -51,6 +52,14 @@ async def actor_rate() -> float:
         return STREAMS * len(WORDS) / await median_seconds(read_all, 3)
 
 
+async def frozen_actor_rate() -> float:
+    gc.freeze()
+    try:
+        return await actor_rate()
+    finally:
+        gc.unfreeze()
+
+
 async def scripted_test() -> None:
     async with callboard.open_runtime(ScriptedModel("a" * 100)) as runtime:
         assert len(await read_text(runtime, "x")) == 100
@@ -94,6 +103,7 @@ async def measure(source: str, model: callboard.Model) -> dict[str, str]:
         "The same, with torch's objects for the garbage collector to walk": (
             f"{await actor_rate():,.0f} tokens/s"
         ),
+        "The same, after `gc.freeze()`": f"{await frozen_actor_rate():,.0f} tokens/s",
         "Open, stream 100 scripted tokens, close": (
             f"{await median_seconds(scripted_test, 21) * 1e3:.1f} ms"
         ),

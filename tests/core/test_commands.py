@@ -26,11 +26,22 @@ async def test_generate_answers_through_the_chat_template(smol):
         assert (done.exit_code, done.stdout, done.stderr) == (0, expected.text + "\n", "")
 
 
+def test_generate_takes_quantised_weights():
+    arguments = ["generate", "--model", SMOL, "--temperature", "0", "--max-tokens", "24"]
+    plain, rounded = (
+        CliRunner().invoke(app, [*arguments, *extra, "What is the capital of France? Why?"]).stdout
+        for extra in ([], ["--quantize", "int4"])
+    )
+    assert "Paris" in rounded
+    assert rounded != plain
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         (["--model", "./nowhere", "Hi"], "nowhere"),
         (["--model", SMOL, ""], "empty"),
+        (["--model", SMOL, "--quantize", "int3", "Hi"], "quantize"),
         (["--model", SMOL, "--temperature", "nan", "Hi"], "temperature"),
     ],
 )

@@ -72,6 +72,9 @@ async def test_distilgpt2_matches_transformers_in_one_pass_a_tick(capfd):
         assert runtime.statistics().forward_passes < 12
         with pytest.raises(InvalidRequest, match="window"):
             await runtime.generate("A", window=callboard.SinkWindow(4, 64), max_tokens=1)
+        for change in runtime.load_adapter, runtime.update_weights:
+            with pytest.raises(callboard.CallboardError, match="transformers"):
+                await change(name)
     oracle = transformers.AutoModelForCausalLM.from_pretrained(name)
     for result in results:
         prompt = torch.tensor([result.prompt_token_ids])

@@ -16,7 +16,13 @@ import callboard
 from callboard.cli import batch_files
 from callboard.cli.batch_files import Line, Tally
 from callboard.cli.batch_queue import BatchQueue
-from callboard.cli.common import DeviceOption, DtypeOption, ModelOption, errors_as_exit
+from callboard.cli.common import (
+    DeviceOption,
+    DtypeOption,
+    ModelOption,
+    QuantizeOption,
+    errors_as_exit,
+)
 from callboard.cli.engine_options import CacheGib, MaxRunning, Speculate, Threads, engine_settings
 
 SOME_LINES_FAILED = 3
@@ -39,10 +45,11 @@ def batch(
     speculate: Speculate = True,
     device: DeviceOption = None,
     dtype: DtypeOption = None,
+    quantize: QuantizeOption = None,
 ) -> None:
     """Answer a file of requests, in order. Run it again to go on after an interruption."""
     defaults = {"temperature": temperature, "max_tokens": max_tokens}
-    run = json.dumps([os.path.normpath(model), dtype, temperature, max_tokens])
+    run = json.dumps([os.path.normpath(model), dtype, quantize, temperature, max_tokens])
     with (
         errors_as_exit(),
         _file_errors(),
@@ -53,7 +60,7 @@ def batch(
         lines = batch_files.read_lines(requests, run)
         tally, unfinished = batch_files.resume(output, lines)
         if tally.done < total:
-            loaded = callboard.load_model(model, device=device, dtype=dtype)
+            loaded = callboard.load_model(model, device=device, dtype=dtype, quantize=quantize)
             settings = engine_settings(max_running, kv_cache_gib, threads, speculate)
 
             async def answer_all() -> None:

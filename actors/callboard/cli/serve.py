@@ -1,5 +1,6 @@
 """`callboard serve`"""
 
+import gc
 import ipaddress
 import socket
 from contextlib import AbstractAsyncContextManager
@@ -11,7 +12,13 @@ import anyio
 import typer
 
 import callboard
-from callboard.cli.common import DeviceOption, DtypeOption, ModelOption, errors_as_exit
+from callboard.cli.common import (
+    DeviceOption,
+    DtypeOption,
+    ModelOption,
+    QuantizeOption,
+    errors_as_exit,
+)
 from callboard.cli.engine_options import CacheGib, MaxRunning, Speculate, Threads, engine_settings
 
 _EXTRA = ("starlette", "hypercorn", "prometheus_client")
@@ -54,6 +61,7 @@ def serve(
     speculate: Speculate = True,
     device: DeviceOption = None,
     dtype: DtypeOption = None,
+    quantize: QuantizeOption = None,
 ) -> None:
     """Serve OpenAI's HTTP API."""
     with errors_as_exit():
@@ -71,9 +79,11 @@ def serve(
             opening: AbstractAsyncContextManager[callboard.Runtime]
             if replicas or prefill_replicas:
                 settings |= {"replicas": replicas, "prefill_replicas": prefill_replicas}
-                opening = _open_cluster(model, device=device, dtype=dtype, **settings)
+                opening = _open_cluster(
+                    model, device=device, dtype=dtype, quantize=quantize, **settings
+                )
             else:
-                loaded = callboard.load_model(model, device=device, dtype=dtype)
+                loaded = callboard.load_model(model, device=device, dtype=dtype, quantize=quantize)
                 opening = callboard.open_runtime(loaded, **settings)
 
             async def run() -> None:
@@ -87,6 +97,7 @@ def serve(
                         allowed_origins=allow_origin or (),
                         max_body_bytes=max_body_mib * 2**20,
                     )
+                    gc.freeze()  # Or each full collection would walk all of torch's objects.
                     say = partial(typer.echo, err=True)
                     await run_server(app, runtime, listener, drain_seconds, say)
 
