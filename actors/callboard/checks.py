@@ -58,14 +58,14 @@ def integer(low: int, high: int = 2**62) -> Check:
     return check
 
 
-def number(low: float, high: float = math.inf, *, exclusive: bool = False) -> Check:
+def number(low: float, high: float = math.inf) -> Check:
     def check(value: Any) -> float:
         if isinstance(value, numbers.Real) and not isinstance(value, bool):
             real: Any = value
-            if low <= real <= min(high, 1e300) and not (exclusive and real == low):
+            if low <= real <= min(high, 1e300):
                 return float(real)
         limit = f" and at most {high:g}" if high < math.inf else ""
-        raise Unfit(f"a finite number {'above' if exclusive else 'of at least'} {low:g}{limit}")
+        raise Unfit(f"a finite number of at least {low:g}{limit}")
 
     return check
 

@@ -4,7 +4,7 @@ import tokenizers
 
 from callboard_runtime.text.tokenizer import BYTE_OF_CHARACTER, Tokenizer
 
-TURN_START, TURN_END = 256, 257
+TURN_END = 257
 BASE_SIZE = 258
 
 CHAT_TEMPLATE = """\

@@ -56,13 +56,6 @@ def read_weight(tensors: Tensors, name: str, outputs: int, inputs: int) -> Weigh
     return read(name, outputs, inputs)
 
 
-def read_linear(
-    tensors: Tensors, name: str, outputs: int, inputs: int, biased: bool = False
-) -> Linear:
-    bias = tensors.read(f"{name}.bias", outputs) if biased else None
-    return Linear(read_weight(tensors, f"{name}.weight", outputs, inputs), bias)
-
-
 def dense(weight: Weight) -> Tensor:
     return weight.widen() if isinstance(weight, Blocks) else weight
 

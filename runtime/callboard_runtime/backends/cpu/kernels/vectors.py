@@ -121,11 +121,6 @@ def splat(builder: Any, number: Value) -> Any:
 
 
 @primitive(words)
-def splat_word(builder: Any, number: Value) -> Any:
-    return _spread(builder, number, words)
-
-
-@primitive(words)
 def counting_from(builder: Any, first: Value) -> Any:
     return builder.add(_spread(builder, first, words), WORDS(list(range(LANES))))
 
