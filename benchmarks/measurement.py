@@ -3,11 +3,12 @@
 import math
 import statistics
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import pairwise
 
+from benchmarks.traffic import Visit
 from benchmarks.workloads import Workload
 
 
@@ -19,7 +20,8 @@ class Measurement:
     output_lengths: list[int]
     """Tokens produced for each sequence."""
     first_token: float | None = None
-    """The median over sequences, from the start of the run."""
+    """The median over sequences, from each one's arrival."""
+    p99_first_token: float | None = None
     median_gap: float | None = None
     p99_gap: float | None = None
     settings: str = ""
@@ -27,39 +29,53 @@ class Measurement:
 
     def check(self, workload: Workload) -> None:
         """Refuse a run that did other work than it is credited with."""
-        if self.output_lengths != [workload.output_tokens] * workload.sequences:
-            raise ValueError(
-                f"{workload.name} needs {workload.sequences} sequences of "
-                f"{workload.output_tokens} tokens, but their lengths were {self.output_lengths}"
-            )
+        needed = sorted([visit.read_tokens for visit in workload.visits] * workload.choices)
+        if (lengths := sorted(self.output_lengths)) != needed:
+            raise ValueError(f"{workload.name} needs lengths of {needed}, but got {lengths}")
 
 
 class Timeline:
     """Notes when each sequence's tokens reach the caller. Its clock starts when it is made."""
 
     def __init__(self) -> None:
-        self._arrivals: defaultdict[Hashable, list[tuple[float, int]]] = defaultdict(list)
+        self._deliveries: defaultdict[Hashable, list[tuple[float, int]]] = defaultdict(list)
+        self._lengths: Counter[Hashable] = Counter()
         self._start = time.perf_counter()
 
-    def record(self, sequence: Hashable, tokens: int) -> None:
+    def seconds_until(self, visit: Visit) -> float:
+        return max(0.0, self._start + visit.arrival_seconds - time.perf_counter())
+
+    def record(self, sequence: Hashable, tokens: int, visit: Visit | None = None) -> bool:
+        """Says whether the visit cancels now. Tokens past that point are not credited."""
+        since = self._start
+        if visit:
+            # From when it was due, so that an engine which is slow to take a request pays for it.
+            since += visit.arrival_seconds
+            if visit.read_tokens < visit.output_tokens:
+                tokens = min(tokens, visit.read_tokens - self._lengths[sequence])
         if tokens:
-            self._arrivals[sequence].append((time.perf_counter() - self._start, tokens))
+            self._deliveries[sequence].append((time.perf_counter() - since, tokens))
+            self._lengths[sequence] += tokens
+        return visit is not None and visit.cancels_after(self._lengths[sequence])
 
     def finish(self, settings: str = "") -> Measurement:
         seconds = time.perf_counter() - self._start
-        sequences = list(self._arrivals.values())
-        firsts = [arrivals[0][0] for arrivals in sequences]
+        firsts = [deliveries[0][0] for deliveries in self._deliveries.values()]
         gaps: list[float] = []
-        for arrivals in sequences:
-            for (earlier, _), (later, tokens) in pairwise(arrivals):
+        for deliveries in self._deliveries.values():
+            for (earlier, _), (later, tokens) in pairwise(deliveries):
                 # Tokens that arrive together share the wait, or merging would give gaps of zero.
                 gaps += [(later - earlier) / tokens] * tokens
-        gaps.sort()
         return Measurement(
             seconds=seconds,
-            output_lengths=[sum(tokens for _, tokens in arrivals) for arrivals in sequences],
+            output_lengths=list(self._lengths.values()),
             first_token=statistics.median(firsts) if firsts else None,
+            p99_first_token=_p99(firsts),
             median_gap=statistics.median(gaps) if gaps else None,
-            p99_gap=gaps[math.ceil(0.99 * len(gaps)) - 1] if gaps else None,
+            p99_gap=_p99(gaps),
             settings=settings,
         )
+
+
+def _p99(values: list[float]) -> float | None:
+    return sorted(values)[math.ceil(0.99 * len(values)) - 1] if values else None

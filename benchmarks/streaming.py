@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import anyio
 
 import callboard
 from benchmarks.measurement import Measurement, Timeline
+from benchmarks.traffic import Visit
 from benchmarks.workloads import Workload
 
 Request = tuple[list[int], dict[str, Any]]
@@ -17,7 +19,6 @@ Request = tuple[list[int], dict[str, Any]]
 
 def requests_for(workload: Workload, prompts: Sequence[list[int]]) -> list[Request]:
     options = {
-        "max_tokens": workload.output_tokens,
         "ignore_eos": True,
         "n": workload.choices,
         "temperature": workload.temperature,
@@ -28,19 +29,26 @@ def requests_for(workload: Workload, prompts: Sequence[list[int]]) -> list[Reque
     }
     # Choice i draws from seed + i, so the seeds are spaced to keep every stream apart.
     return [
-        (prompt, {**options, "seed": number * workload.choices})
-        for number, prompt in enumerate(prompts)
+        (prompt, {**options, "max_tokens": visit.output_tokens, "seed": number * workload.choices})
+        for number, (prompt, visit) in enumerate(zip(prompts, itertools.cycle(workload.visits)))
     ]
 
 
-async def stream_all(runtime: callboard.Runtime, requests: Sequence[Request]) -> Measurement:
-    """Submit the requests at once and time their tokens as the readers receive them."""
+async def stream_all(
+    runtime: callboard.Runtime, requests: Sequence[Request], visits: Sequence[Visit] = ()
+) -> Measurement:
+    """Submit the requests, at once unless they have visits, and time their tokens as they come."""
 
     async def read(number: int, prompt: list[int], options: dict[str, Any]) -> None:
+        visit = visits[number] if visits else None
+        if visit:
+            await anyio.sleep(timeline.seconds_until(visit))
         async with runtime.stream(prompt, **options) as request:
             async for event in request:
-                if isinstance(event, callboard.Delta):
-                    timeline.record((number, event.index), len(event.token_ids))
+                if isinstance(event, callboard.Delta) and timeline.record(
+                    (number, event.index), len(event.token_ids), visit
+                ):
+                    return
 
     timeline = Timeline()
     async with anyio.create_task_group() as readers:

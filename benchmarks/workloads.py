@@ -3,10 +3,12 @@
 import random
 from dataclasses import dataclass, replace
 
+from benchmarks.traffic import Visit, poisson_visits
+
 
 @dataclass(frozen=True)
 class Workload:
-    """Requests that all arrive at once and run to their length, whatever they produce."""
+    """Requests that run to their length, whatever they produce."""
 
     name: str
     requests: int
@@ -20,6 +22,19 @@ class Workload:
     top_p: float = 1.0
     counts_prompt: bool = False
     """Whether the rate is of prompt tokens and not of output tokens."""
+    arrivals_per_second: float | None = None
+    """If given, requests arrive at random, the lengths are medians, and some are cancelled."""
+
+    @property
+    def visits(self) -> list[Visit]:
+        lengths = self.prompt_tokens, self.output_tokens
+        if self.arrivals_per_second:
+            return poisson_visits(self.requests, self.arrivals_per_second, *lengths)
+        return [Visit(0.0, *lengths, read_tokens=self.output_tokens)] * self.requests
+
+    @property
+    def context_tokens(self) -> int:
+        return max(visit.prompt_tokens + visit.output_tokens for visit in self.visits)
 
     @property
     def prompt_tokens(self) -> int:
@@ -33,7 +48,7 @@ class Workload:
     def counted_tokens(self) -> int:
         if self.counts_prompt:
             return self.requests * self.prompt_tokens
-        return self.sequences * self.output_tokens
+        return self.choices * sum(visit.read_tokens for visit in self.visits)
 
     def shortened(self) -> "Workload":
         """The same batch width and sampling on few tokens, to warm an engine up."""
@@ -42,6 +57,7 @@ class Workload:
             own_tokens=min(self.own_tokens, max(8, 256 // self.requests)),
             shared_tokens=min(self.shared_tokens, 128),
             output_tokens=min(self.output_tokens, 4),
+            arrivals_per_second=None,
         )
 
     def prompts(self, vocabulary_size: int, seed: int) -> list[list[int]]:
@@ -51,7 +67,8 @@ class Workload:
         margin = vocabulary_size // 20
         ordinary = range(margin, vocabulary_size - margin)
         shared = draws.choices(ordinary, k=self.shared_tokens)
-        return [shared + draws.choices(ordinary, k=self.own_tokens) for _ in range(self.requests)]
+        own_lengths = (visit.prompt_tokens - self.shared_tokens for visit in self.visits)
+        return [shared + draws.choices(ordinary, k=length) for length in own_lengths]
 
 
 CPU_WORKLOADS = {
@@ -67,6 +84,9 @@ CPU_WORKLOADS = {
         Workload(
             "choices", requests=1, own_tokens=512, output_tokens=128, choices=8, temperature=0.8
         ),
+        # 20 seconds each, at about 40% and 75% of what vLLM sustains on two cores.
+        Workload("light", requests=40, own_tokens=160, output_tokens=80, arrivals_per_second=2.0),
+        Workload("heavy", requests=75, own_tokens=160, output_tokens=80, arrivals_per_second=3.75),
     )
 }
 

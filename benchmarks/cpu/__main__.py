@@ -41,7 +41,7 @@ def main() -> int:
         model_folder=str(folder),
         vocabulary_size=shape.vocabulary_size,
         # From all workloads, so that choosing some changes nothing about how they run.
-        context_tokens=max(w.prompt_tokens + w.output_tokens for w in CPU_WORKLOADS.values()),
+        context_tokens=max(each.context_tokens for each in CPU_WORKLOADS.values()),
         threads=len(os.sched_getaffinity(0)),
         loop=arguments.loop,
         llama_bench=arguments.llama_bench,

@@ -13,12 +13,17 @@ MILLISECOND = 1e-3
 
 def report(results: Results) -> str:
     sections = [_heading(results)]
-    if results.workloads:
+    if at_once := [each for each in results.workloads if not each.arrivals_per_second]:
         sections += [
             "Tokens a second: output tokens with prefill included, or prompt tokens for `prefill`.",
-            _throughput(results),
+            _throughput(results, at_once),
             "Milliseconds to the first token / median gap between tokens / p99 gap.",
-            _latency(results),
+            _latency(results, at_once),
+        ]
+    if arriving := [each for each in results.workloads if each.arrivals_per_second]:
+        sections += [
+            "Poisson arrivals with mixed lengths and cancels. Times are in milliseconds.",
+            _under_load(results, arriving),
         ]
     sections += ["Start-up and peak resident memory.", _footprint(results), _notes(results)]
     return "\n\n".join(sections)
@@ -35,7 +40,7 @@ def _heading(results: Results) -> str:
     )
 
 
-def _throughput(results: Results) -> str:
+def _throughput(results: Results, workloads: list[Workload]) -> str:
     def row(workload: Workload) -> list[str]:
         rates = {name: each.tokens_per_second(workload) for name, each in results.engines.items()}
         limit = tokens_per_second_limit(workload, results.shape, results.machine)
@@ -49,10 +54,10 @@ def _throughput(results: Results) -> str:
         ]
 
     header = ["Workload", *results.engines, "Limit", "To fastest peer", "Of limit"]
-    return table(header, map(row, results.workloads))
+    return table(header, map(row, workloads))
 
 
-def _latency(results: Results) -> str:
+def _latency(results: Results, workloads: list[Workload]) -> str:
     def figures(engine: EngineResults, workload: Workload) -> str:
         templates = {"first_token": "{:,.0f}", "median_gap": "{:,.1f}", "p99_gap": "{:,.1f}"}
         cells = [
@@ -63,9 +68,29 @@ def _latency(results: Results) -> str:
 
     rows = [
         [f"`{workload.name}`", *(figures(engine, workload) for engine in results.engines.values())]
-        for workload in results.workloads
+        for workload in workloads
     ]
     return table(["Workload", *results.engines], rows)
+
+
+def _under_load(results: Results, workloads: list[Workload]) -> str:
+    figures = {
+        "First token": "first_token",
+        "p99 first token": "p99_first_token",
+        "Gap": "median_gap",
+        "p99 gap": "p99_gap",
+    }
+    rows = [
+        [
+            f"`{workload.name}`, {workload.arrivals_per_second:g} a second: {name}",
+            *(cell(engine.median(workload, f), "{:,.1f}", MILLISECOND) for f in figures.values()),
+            cell(engine.tokens_per_second(workload), "{:,.0f}"),
+        ]
+        for workload in workloads
+        for name, engine in results.engines.items()
+        if workload.name in engine.runs
+    ]
+    return table(["Load", *figures, "Tokens/s"], rows)
 
 
 def _footprint(results: Results) -> str:

@@ -31,7 +31,8 @@ class Callboard(Engine):
         return f"{version('callboard')} on {self.settings.loop}"
 
     def run(self, workload: Workload, prompts: list[list[int]]) -> Measurement:
-        return self._portal.call(stream_all, self._runtime, requests_for(workload, prompts))
+        requests = requests_for(workload, prompts)
+        return self._portal.call(stream_all, self._runtime, requests, workload.visits)
 
     def close(self) -> None:
         self._stack.close()

@@ -37,7 +37,8 @@ class LlamaCpp(Engine):
         return Path(str(self.settings.gguf)).name
 
     def supports(self, workload: Workload) -> bool:
-        return workload.top_p == 1  # Without sampling, such a row would only repeat another.
+        # Without sampling, a row with top-p would only repeat another.
+        return workload.top_p == 1 and not workload.arrivals_per_second
 
     def warm_up(self, workload: Workload) -> None:
         """Choose the flags by a short trial of each. The program warms itself up."""

@@ -22,6 +22,9 @@ class Transformers(Engine):
     def version(self) -> str:
         return transformers.__version__
 
+    def supports(self, workload: Workload) -> bool:
+        return not workload.arrivals_per_second
+
     @torch.inference_mode()
     def run(self, workload: Workload, prompts: list[list[int]]) -> Measurement:
         rows = torch.tensor(prompts).repeat_interleave(workload.choices, dim=0)

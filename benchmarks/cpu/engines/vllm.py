@@ -1,6 +1,9 @@
 """vLLM's offline engine in bf16, stepped by hand so that each token's arrival is seen."""
 
 import itertools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import vllm
 from vllm.sampling_params import RequestOutputKind
@@ -8,7 +11,10 @@ from vllm.sampling_params import RequestOutputKind
 from benchmarks.cpu.engines import Engine
 from benchmarks.cpu.settings import Settings
 from benchmarks.measurement import Measurement, Timeline
+from benchmarks.traffic import Visit
 from benchmarks.workloads import Workload
+
+IDLE_SECONDS = 0.002
 
 
 class Vllm(Engine):
@@ -28,21 +34,44 @@ class Vllm(Engine):
 
     def run(self, workload: Workload, prompts: list[list[int]]) -> Measurement:
         engine = self._llm.llm_engine
-        # No seed and no text: both would slow vLLM down, and the workloads need neither.
-        options = vllm.SamplingParams(
-            n=workload.choices,
-            max_tokens=workload.output_tokens,
-            temperature=workload.temperature,
-            top_p=workload.top_p,
-            ignore_eos=True,
-            detokenize=False,
-            output_kind=RequestOutputKind.DELTA,
-        )
+        visits = {next(self._request_ids): visit for visit in workload.visits}
+        socket = threading.Lock()
+
+        def submit_all() -> None:
+            for (name, visit), prompt in zip(visits.items(), prompts, strict=True):
+                if wait := timeline.seconds_until(visit):
+                    time.sleep(wait)
+                with socket:
+                    options = _options(workload, visit)
+                    engine.add_request(name, {"prompt_token_ids": prompt}, options)
+
         timeline = Timeline()
-        for prompt in prompts:
-            engine.add_request(next(self._request_ids), {"prompt_token_ids": prompt}, options)
-        while engine.has_unfinished_requests():
-            for request in engine.step():
-                for choice in request.outputs:
-                    timeline.record((request.request_id, choice.index), len(choice.token_ids))
+        # From a thread, because `step` blocks: a request held back by it would miss a step.
+        with ThreadPoolExecutor(1) as pool:
+            submitting = pool.submit(submit_all)
+            while not submitting.done() or engine.has_unfinished_requests():
+                if not engine.has_unfinished_requests():
+                    time.sleep(IDLE_SECONDS)
+                    continue
+                for request in engine.step():
+                    name = request.request_id
+                    for choice in request.outputs:
+                        tokens = len(choice.token_ids)
+                        if timeline.record((name, choice.index), tokens, visits[name]):
+                            with socket:
+                                engine.abort_request([name])
+            submitting.result()
         return timeline.finish()
+
+
+def _options(workload: Workload, visit: Visit) -> vllm.SamplingParams:
+    # No seed and no text: both would slow vLLM down, and the workloads need neither.
+    return vllm.SamplingParams(
+        n=workload.choices,
+        max_tokens=visit.output_tokens,
+        temperature=workload.temperature,
+        top_p=workload.top_p,
+        ignore_eos=True,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+    )
