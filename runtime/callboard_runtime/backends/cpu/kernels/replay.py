@@ -159,6 +159,10 @@ def work(board_address: int, thread: int, until: int, stored: Element, operand: 
     counters, claims = pointer(board.counters, np.int64), pointer(board.claims, np.int64)
     current, stopping = counters + CURRENT, counters + STOPPING
     scratch = pointer(board.scratch, np.float32) + thread * board.scratch_stride
+    if thread == 0 and board.threads > 1:
+        # The event loop may be queued on this core. If it had to take the core in the middle of
+        # an item, every other thread would wait for that item.
+        native.yield_core()
     while not atomic_load(stopping):
         number = atomic_load(current)
         if number >= until or not _wait_while(counters + PUBLISHED, number, stopping, False):
