@@ -18,12 +18,16 @@ class TorchPacker:
     bytes_packed: int = 0
 
     def matrix(self, *parts: Linear) -> Linear:
-        biases = [part.bias for part in parts if part.bias is not None]
+        """In an update, new parts can be on the device while those that stay are on the host."""
+        biases = [part.bias.to(self.device) for part in parts if part.bias is not None]
         weight: Weight
         if blocks := all_blocks(parts):
-            weight = concatenate(blocks).map(lambda array: array.to(self.device))
+            weight = concatenate([each.map(lambda array: array.to(self.device)) for each in blocks])
         else:
-            weight = torch.cat([dense(part.weight) for part in parts]).to(self.device, self.dtype)
+            sizes, inputs = [len(part.weight) for part in parts], parts[0].weight.shape[1]
+            weight = torch.empty(sum(sizes), inputs, device=self.device, dtype=self.dtype)
+            for rows, part in zip(weight.split_with_sizes(sizes), parts, strict=True):
+                rows.copy_(dense(part.weight))
         self.bytes_packed += weight.nbytes
         return Linear(weight, self.vector(torch.cat(biases)) if biases else None)
 
