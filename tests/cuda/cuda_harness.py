@@ -109,6 +109,12 @@ def plan_of(*segments, copies=()):
     return plan
 
 
+def tick(runner, plan):
+    runner.launch(plan)
+    runner.sample({})
+    return runner.collect()
+
+
 @attrs.define
 class Outcome:
     tokens: list = attrs.Factory(list)

@@ -12,11 +12,15 @@ from callboard_runtime.models.weights import Linear
 from tests.loading.layouts import LAYOUTS, random_blocks
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    # On Hopper the larger tiles widen into shared memory, for other matrix units.
+    [(name, 3) for name in LAYOUTS] + list(zip(list(LAYOUTS)[-2:], (40, 150), strict=True)),
+)
 @pytest.mark.parametrize("gated", [False, True])
-def test_products_match_the_widened_matrix(name, gated):
+def test_products_match_the_widened_matrix(name, rows, gated):
     blocks = random_blocks(LAYOUTS[name], 70, 512)
-    x = torch.randn(3, 512, generator=torch.Generator().manual_seed(0)).to(EXACT)
+    x = torch.randn(rows, 512, generator=torch.Generator().manual_seed(0)).to(EXACT)
     expected = x.float() @ blocks.widen().T
     if gated:
         expected = torch.nn.functional.silu(expected[:, :35]) * expected[:, 35:]

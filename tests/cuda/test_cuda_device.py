@@ -12,15 +12,18 @@ from cuda_harness import (
     cuda_network,
     job,
     needs_gpu,
+    plan_of,
     prompt,
     run,
+    segment,
+    tick,
     tiny_config,
 )
 
 from callboard_runtime.backends.cuda.driver import Driver
 from callboard_runtime.engine.runner import RunnerSettings
 from callboard_runtime.errors import ModelError
-from callboard_runtime.scheduling.plan import Sampling
+from callboard_runtime.scheduling.plan import PAGE_SIZE, Sampling
 from callboard_runtime.scheduling.scheduler import Limits
 
 pytestmark = [needs_gpu, pytest.mark.filterwarnings("error:no CUDA graph")]
@@ -85,6 +88,36 @@ def test_the_host_program_draws_multiplies_and_allocates_meanwhile(network, runt
         finally:
             done.set()
         hosting.result()
+
+
+def test_ticks_go_on_while_the_host_program_captures_a_graph(network):
+    def one_tick():
+        return engine.submit(tick, runner, plan_of(segment(prompt(9), 0, [0]))).result()
+
+    with ThreadPoolExecutor(1) as engine:
+        runner = engine.submit(network.open_runner, RunnerSettings(Limits(1, 0, 1, 16))).result()
+        before = one_tick()
+        graph, x = torch.cuda.CUDAGraph(), torch.zeros(1, device=DEVICE)
+        with torch.cuda.graph(graph):
+            x += 1
+            during = one_tick()
+        engine.submit(runner.close).result()
+    graph.replay()
+    assert (during, x.item()) == (before, 1)
+
+
+def test_pages_past_32_bit_offsets_give_the_same_bits_after_a_trip_to_the_host(network):
+    pages = 2**31 // (2 * WIDE.kv_heads * PAGE_SIZE * WIDE.head_dim) + 4
+    runner = network.open_runner(RunnerSettings(Limits(pages, 1, 1, 32)))
+
+    def two_ticks(first):
+        prefill = plan_of(segment(prompt(20), 0, [first, first + 1]))
+        trip = [(first, pages), (pages, first + 2)]
+        decode = plan_of(segment([5], 20, [first + 2, first + 1]), copies=trip)
+        return tick(runner, prefill), tick(runner, decode)
+
+    assert two_ticks(pages - 3) == two_ticks(0)
+    runner.close()
 
 
 def test_closing_gives_the_memory_back(network):

@@ -4,6 +4,7 @@ import gc
 import itertools
 import math
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ from cuda_harness import (
     reference_network,
     run,
     segment,
+    tick,
     tiny_config,
 )
 
@@ -87,12 +89,6 @@ def test_a_tape_is_recorded_once_for_each_shape(monkeypatch):
         assert actual == pytest.approx(expected, abs=TOLERANCE[EXACT])
     assert [shape.rows for _, shape in recorded] == [4, 1]
     runner.close()
-
-
-def tick(runner, plan):
-    runner.launch(plan)
-    runner.sample({})
-    return runner.collect()
 
 
 def test_a_prompt_is_scored_in_slices(monkeypatch):
@@ -282,6 +278,21 @@ def test_no_tick_needs_a_kernel_or_a_buffer_that_opening_did_not_make(determinis
         assert {step.variant for step in tape if isinstance(step, Launch)} <= compiled
     assert len(made._workspace._buffers) == buffers
     runner.close()
+
+
+def test_a_kernel_that_cannot_be_loaded_fails_the_opening_which_closes_its_lane(monkeypatch):
+    compiled, lane = mock.MagicMock(), open_lane()
+    compiled.__getitem__.side_effect = RuntimeError("no C compiler")
+    lane.close()
+    monkeypatch.setattr(Launch, "compile", lambda launch: compiled)
+    with (
+        mock.patch.object(
+            type(lane), "close", autospec=True, side_effect=type(lane).close
+        ) as close,
+        pytest.raises(RuntimeError, match="no C compiler"),
+    ):
+        cuda_network(ONE_LAYER).open_runner(SETTINGS)
+    close.assert_called_once()
 
 
 def test_buckets_are_few_waste_little_and_hold_every_slice():

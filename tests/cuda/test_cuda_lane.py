@@ -2,7 +2,9 @@
 
 import ctypes
 import re
+import threading
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,6 +28,7 @@ class FakeDriver(dict):
         functions = {
             "cuGetErrorName": self._name_error,
             "cuMemcpyAsync": partial(self._note, "copy"),
+            "cuThreadExchangeStreamCaptureMode": lambda mode: self._note("mode", mode[0]),
             "cuStreamBeginCapture_v2": partial(self._note, "begin"),
             "cuStreamEndCapture": lambda stream, out: self._make(out, 0xA00000000, "end", stream),
             "cuGraphInstantiateWithFlags": lambda out, graph, flags: self._make(
@@ -74,7 +77,7 @@ def test_the_signatures_are_those_of_nvidias_header():
         assert alias or not re.search(rf"#define {symbol} ", header), "a newer version exists"
         declared = re.search(rf"CUDAAPI {name} ?\((.*?)\);", header)[1].split(",")
         for text, parameter in zip(declared, parameters, strict=True):
-            is_enum = text.split()[0] in ("CUresult", "CUstreamCaptureMode")
+            is_enum = text.split()[0] in ("CUresult", "CUstreamCaptureMode") and "*" not in text
             assert ctypes.sizeof(parameter) == (4 if is_enum else 8)
             assert hasattr(parameter, "contents") == ("*" in text)
 
@@ -85,13 +88,33 @@ def cuda(driver, monkeypatch):
     fake.Stream.return_value.cuda_stream = 0xC00000000
     fake.get_allocator_backend.return_value = "native"
     monkeypatch.setattr(gpu_lane, "_cuda", fake)
+    monkeypatch.setattr(gpu_lane, "_in_tape", threading.RLock())
     monkeypatch.setattr(gpu_lane, "_spare_streams", defaultdict(list))
     return fake
 
 
 @pytest.fixture
-def lane(cuda):
-    return gpu_lane.GpuLane(torch.device("cuda", 1))
+def lane(cuda, driver):
+    made = gpu_lane.GpuLane(torch.device("cuda", 1))
+    driver.take_calls()
+    return made
+
+
+def test_a_lanes_thread_ignores_other_threads_captures_before_it_first_waits(cuda, driver):
+    before_waiting = []
+    stream = cuda.Stream.return_value
+    stream.synchronize.side_effect = lambda: before_waiting.extend(driver.take_calls())
+    gpu_lane.GpuLane(torch.device("cuda", 1))
+    assert before_waiting == ["mode 1"]
+
+
+@pytest.mark.parametrize("method", ["run", "capture"])
+def test_no_other_thread_can_free_memory_during_a_tape(lane, method):
+    taken = []
+    with ThreadPoolExecutor(1) as other:
+        take = partial(other.submit, gpu_lane._in_tape.acquire, blocking=False)
+        getattr(lane, method)([lambda: taken.append(take().result())])
+    assert taken == [False]
 
 
 def test_a_graph_is_captured_replayed_and_destroyed(lane, driver):

@@ -15,6 +15,7 @@ _THREAD_LOCAL_CAPTURE = 1
 SIGNATURES: dict[str, list[Any]] = {
     "cuGetErrorName": [c_int, POINTER(c_char_p)],
     "cuMemcpyAsync": [c_uint64, c_uint64, c_size_t, c_void_p],
+    "cuThreadExchangeStreamCaptureMode": [POINTER(c_int)],
     "cuStreamBeginCapture_v2": [c_void_p, c_int],
     "cuStreamEndCapture": [c_void_p, POINTER(c_void_p)],
     "cuGraphInstantiateWithFlags": [POINTER(c_void_p), c_void_p, c_uint64],
@@ -39,6 +40,13 @@ class Driver:
 
     def copy(self, destination: int, source: int, size: int, stream: int) -> None:
         self._call("cuMemcpyAsync", destination, source, size, stream)
+
+    def ignore_other_captures(self) -> None:
+        """From now on this thread may wait and allocate while another one captures.
+
+        In the mode that `torch.cuda.graph` defaults to, that would fail and spoil the capture.
+        """
+        self._call("cuThreadExchangeStreamCaptureMode", byref(c_int(_THREAD_LOCAL_CAPTURE)))
 
     def capture(self, queue_work: Callable[[], None], stream: int) -> c_void_p:
         """An executable graph of the work, which does not run now. The capture always ends."""

@@ -16,18 +16,25 @@ from callboard_runtime.backends.cuda.tape import Tape
 
 _cuda: Any = torch.cuda  # Much of it has no annotations.
 
-_capturing = threading.Lock()
-"""Freeing memory waits for the whole device, which would spoil another lane's capture."""
+_in_tape = threading.RLock()
+"""Held to run or capture a tape, and to free memory.
+
+Freeing waits for the whole device, which would spoil another lane's capture. And torch frees
+nothing while any thread allocates from a pool.
+"""
 
 _spare_streams: defaultdict[torch.device, list[tuple[Any, Any]]] = defaultdict(list)
 """Streams with their pools. torch keeps a cuBLAS workspace for each stream that it has seen."""
 
 
 class GpuLane:
+    """Only the thread that makes it may use it."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.processors: int = _cuda.get_device_properties(device).multi_processor_count
         self._driver = Driver()
+        self._driver.ignore_other_captures()
         self._graphs: list[c_void_p] = []
         with _cuda.device(device):
             try:
@@ -53,13 +60,13 @@ class GpuLane:
     def run(self, tape: Tape) -> None:
         # Graphs point into cuBLAS's workspace, which torch.compile drops whenever it records a
         # graph of its own. In a pool, that memory stays ours.
-        with nullcontext() if self._pool is None else _cuda.use_mem_pool(self._pool):
+        with _in_tape, nullcontext() if self._pool is None else _cuda.use_mem_pool(self._pool):
             for step in tape:
                 step()
 
     def capture(self, tape: Tape) -> Callable[[], None] | None:
         try:
-            with _capturing:
+            with _in_tape:
                 graph = self._driver.capture(partial(self.run, tape), self._handle)
         except RuntimeError:  # As when another thread waits for the whole device meanwhile.
             return None
@@ -83,7 +90,7 @@ class GpuLane:
 
 
 def release_cached_memory() -> None:
-    with _capturing:
+    with _in_tape:
         _cuda.empty_cache()
         # Private, but the only way to unpin memory in every supported version of torch.
         if empty_host_cache := getattr(torch._C, "_host_emptyCache", None):

@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, Self
 
@@ -58,9 +58,11 @@ class CudaNetwork(TunableNetwork[Linear, Tensor]):
         if settings.threads is not None:
             raise InvalidRequest("threads: the cuda back end computes on the GPU, not on threads")
         lane = GpuLane(self._device) if self._device.type == "cuda" else InterpreterLane()
-        with suppress(torch.OutOfMemoryError):
-            return CudaRunner(lane, self._decoder, settings)
-        lane.close()
+        with ExitStack() as on_failure, suppress(torch.OutOfMemoryError):
+            on_failure.callback(lane.close)
+            runner = CudaRunner(lane, self._decoder, settings)
+            on_failure.pop_all()
+            return runner
         limits = settings.limits
         cache = limits.pages * memory.page_bytes(self._decoder.config, self._dtype)
         cache += limits.states * self._decoder.config.recurrent_bytes
@@ -118,7 +120,7 @@ class CudaRunner:
             self._program = Program(lane, decoder, settings, self._graphs.clear)
             self._one_row = lane.pinned(self._vocab_size, torch.float32)
             for launch in self._program.every_kernel():
-                launch.compile()
+                launch.load()
 
     def launch(self, plan: Plan) -> None:
         program, self._plan = self._program, plan

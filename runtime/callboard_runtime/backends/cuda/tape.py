@@ -28,6 +28,11 @@ class Launch:
     def compile(self) -> Any:
         return self.kernel.warmup(*self.arguments, grid=self.grid, **self.constants)
 
+    def load(self) -> None:
+        """Do all that a first call would have to, so that no tick waits for it or fails in it."""
+        if (compiled := self.compile()) is not None:  # The interpreter compiles nothing.
+            compiled[self.grid]  # Runs the C compiler for a launcher, and loads the code.
+
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> Launch:
     # Left to fuse multiplies with adds, the compiler may do so for only some of a tile's rows.
