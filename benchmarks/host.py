@@ -21,6 +21,10 @@ LOOPS = ("trio", "asyncio")
 STREAMS = 256
 WORDS = [f" word{i}" for i in range(400)]
 BUSY_SLICES = {"0.1 ms": 0.0001, "1 ms": 0.001, "5 ms": 0.005}
+STALL_ROUNDS = 3
+LONG_TEXT = "lorem ipsum " * 420_000
+FIELDS = {f"field{i}": {"type": "string"} for i in range(3000)}
+WIDE_SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS)}
 
 
 async def median_seconds(work: Callable[[], Awaitable[object]], runs: int) -> float:
@@ -98,7 +102,7 @@ async def longest_gap(work: Awaitable[object]) -> float:
     return max(gaps)
 
 
-async def measure(source: str, model: callboard.Model) -> dict[str, str]:
+async def measure_costs(model: callboard.Model) -> dict[str, str]:
     rows = {
         "The same, with torch's objects for the garbage collector to walk": (
             f"{await actor_rate():,.0f} tokens/s"
@@ -108,10 +112,6 @@ async def measure(source: str, model: callboard.Model) -> dict[str, str]:
             f"{await median_seconds(scripted_test, 21) * 1e3:.1f} ms"
         ),
     }
-
-    async def load() -> None:
-        async with callboard.open_runtime(source):
-            pass
 
     async with callboard.open_runtime(model, speculate=False, prefix_cache=False) as runtime:
         solo = CPU_WORKLOADS["solo"]
@@ -130,28 +130,48 @@ async def measure(source: str, model: callboard.Model) -> dict[str, str]:
         before = time.process_time()
         await anyio.sleep(1)
         rows["CPU time of an idle second"] = f"{(time.process_time() - before) * 1e3:.1f} ms"
-
-        stalls = {
-            "loading": load,
-            "a 5 MB prompt": partial(
-                runtime.generate, "lorem ipsum " * 420_000, truncate_prompt_tokens=9, max_tokens=1
-            ),
-            "a 4,000-token prefill": partial(runtime.generate, range(4000), max_tokens=1),
-        }
-        for name, work in stalls.items():
-            rows[f"Longest 10 ms sleep during {name}"] = f"{await longest_gap(work()) * 1e3:.0f} ms"
     return rows
+
+
+async def measure_stalls(source: str) -> dict[str, str]:
+    """Each is the worst of a few rounds. A model must have been loaded before, for the imports."""
+
+    async def load() -> None:
+        async with callboard.open_runtime(source):
+            pass
+
+    gaps: dict[str, list[float]] = {}
+    for _ in range(STALL_ROUNDS):
+        async with callboard.open_runtime(source, speculate=False) as runtime:
+            generate = partial(runtime.generate, max_tokens=1)
+            stalls = {
+                "loading": load,
+                "a 5 MB prompt, truncated": partial(generate, LONG_TEXT, truncate_prompt_tokens=9),
+                "tokenizing all of it": partial(runtime.tokenize, LONG_TEXT),
+                "a model's first constraint": partial(generate, "?", json_object=True),
+                "a schema of 3,000 properties": partial(generate, "?", json_schema=WIDE_SCHEMA),
+                "a 4,000-token prefill": partial(generate, range(4000)),
+            }
+            for name, work in stalls.items():
+                gaps.setdefault(name, []).append(await longest_gap(work()))
+    return {f"Longest 10 ms sleep during {k}": f"{max(v) * 1e3:.0f} ms" for k, v in gaps.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    source = parser.parse_args().model
-    rates = [f"{anyio.run(actor_rate, backend=loop):,.0f} tokens/s" for loop in LOOPS]
-    model = callboard.load_model(source)
-    columns = [anyio.run(measure, source, model, backend=loop) for loop in LOOPS]
-    rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
-    print(table(["", *LOOPS], [[f"Actors alone, {STREAMS} streams with text", *rates], *rows]))
+    parser.add_argument("--stalls", action="store_true", help="only how long the loop is held up")
+    arguments = parser.parse_args()
+    columns: list[dict[str, str]] = [{} for _ in LOOPS]
+    for loop, column in zip(LOOPS, columns, strict=True) if not arguments.stalls else ():
+        rate = anyio.run(actor_rate, backend=loop)  # Before torch is imported.
+        column[f"Actors alone, {STREAMS} streams with text"] = f"{rate:,.0f} tokens/s"
+    model = callboard.load_model(arguments.model)
+    for loop, column in zip(LOOPS, columns, strict=True):
+        if not arguments.stalls:
+            column |= anyio.run(measure_costs, model, backend=loop)
+        column |= anyio.run(measure_stalls, arguments.model, backend=loop)
+    print(table(["", *LOOPS], [[name, *(each[name] for each in columns)] for name in columns[0]]))
 
 
 if __name__ == "__main__":

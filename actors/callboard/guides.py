@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from callboard.errors import InvalidRequest
-from callboard.prompts import Encoded
+from callboard.prompts import Encoded, check_token_ids
 from callboard_runtime.engine.guide import (
     BadWords,
     ChoiceGuide,
@@ -17,6 +17,7 @@ from callboard_runtime.parts import ModelParts
 from callboard_runtime.scheduling.jobs import Job
 from callboard_runtime.text.messages import normalize_tools
 from callboard_runtime.text.shapes import Shape
+from callboard_runtime.text.tools import CallFormat
 
 _ANSWER_CONSTRAINTS = ("json_object", "json_schema", "regex", "grammar")
 CONSTRAINTS = frozenset({*_ANSWER_CONSTRAINTS, "tools"})
@@ -36,6 +37,7 @@ def shape_of(parts: ModelParts, encoded: Encoded, options: Mapping[str, Any]) ->
         functions = [function for function in functions if named and function["name"] == choice]
     if not functions and choice not in ("auto", "none"):
         raise InvalidRequest(f"tool_choice={choice!r:.140} matches nothing in tools")
+    syntax = parts.chat.call_syntax if functions and parts.chat else None
     return Shape(
         phase=encoded.phase,
         json_schema={"type": "object"}
@@ -43,8 +45,7 @@ def shape_of(parts: ModelParts, encoded: Encoded, options: Mapping[str, Any]) ->
         else options.get("json_schema"),
         regex=options.get("regex"),
         grammar=options.get("grammar"),
-        call_format=parts.chat.call_format if functions and parts.chat else None,
-        functions=tuple(functions),
+        call_format=CallFormat(syntax, {f["name"]: f for f in functions}) if syntax else None,
         must_call=choice != "auto",
         single_call=named or not options.get("parallel_tool_calls", True),
     )
@@ -61,7 +62,10 @@ def build_guide(
     if words := options.get("bad_words"):
         tokenizer = parts.require_tokenizer("bad_words")
         spellings = {form for word in words for form in (word, word.lstrip(), " " + word.lstrip())}
-        rules["bad_words"] = BadWords(filter(None, map(tokenizer.encode, spellings - {""})))
+        runs = (
+            check_token_ids("bad_words", tokenizer.encode(s), vocab_size) for s in spellings if s
+        )
+        rules["bad_words"] = BadWords(filter(None, runs))
     if (allowed := options.get("allowed_token_ids")) is not None:
         banned = rules["bad_words"].banned_after([]) if words else []
         if not set(allowed).difference(banned, job.stop_tokens if options["min_tokens"] else ()):

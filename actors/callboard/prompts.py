@@ -33,52 +33,57 @@ def is_token_ids(prompt: Any) -> bool:
 def encode_prompt(
     parts: ModelParts, prompt: Any, options: Mapping[str, Any], max_length: int | None
 ) -> Encoded:
-    """A prompt that is sure to exceed `max_length` tokens is refused without being read."""
+    """Text is read only as far as it takes to truncate it, or to see it exceed `max_length`."""
     if isinstance(prompt, Encoded):
         return prompt
     if hasattr(prompt, "tolist"):
         prompt = prompt.tolist()
+    last = options.get("truncate_prompt_tokens") or (max_length and max_length + 1)
     if isinstance(prompt, list | tuple) and not is_token_ids(prompt):
-        encoded = _encode_chat(parts, prompt, options, max_length)
+        encoded = _encode_chat(parts, prompt, options, max_length, last)
     elif used := [name for name in _CHAT_OPTIONS if options.get(name) not in (None, [])]:
         raise InvalidRequest(f"{used[0]} needs chat messages as the prompt")
     elif isinstance(prompt, str):
         _refuse_hopeless(parts, prompt, max_length)
         tokenizer = parts.require_tokenizer("a text prompt")
-        encoded = Encoded(tokenizer.encode(prompt, add_special_tokens=True))
+        encoded = Encoded(tokenizer.encode(prompt, add_special_tokens=True, last=last))
     elif is_token_ids(prompt):
-        if max_length is not None and len(prompt) > max_length:
-            raise InvalidRequest(too_long(f"{len(prompt)} tokens", max_length))
-        encoded = Encoded(prompt)
+        encoded = Encoded(prompt[-last:] if last else prompt)
     else:
         kind = type(prompt).__name__
         raise InvalidRequest(f"a prompt is text, token ids or chat messages, not {kind}")
-    kept = encoded.token_ids[-options.get("truncate_prompt_tokens", 0) :]
-    return attrs.evolve(encoded, token_ids=check_token_ids("prompt", kept, parts.info.vocab_size))
+    ids = encoded.token_ids
+    if max_length is not None and len(ids) > max_length:
+        raise InvalidRequest(too_long(f"{len(ids)} or more tokens", max_length))
+    return attrs.evolve(encoded, token_ids=check_token_ids("prompt", ids, parts.info.vocab_size))
 
 
 def check_token_ids(field: str, values: Any, vocab_size: int) -> list[int]:
     try:
-        ids = list(map(index, values))
+        ids = [index(value) for value in values]  # Unlike `map`, this lets other threads run.
     except TypeError:
         raise InvalidRequest(f"{field}: token ids must be integers") from None
-    if ids and not (min(ids) >= 0 and max(ids) < vocab_size):
-        stray = next(id_ for id_ in ids if not 0 <= id_ < vocab_size)
+    stray = next((id_ for id_ in ids if not 0 <= id_ < vocab_size), None)
+    if stray is not None:
         shown = stray if abs(stray) < 2**64 else "of that size"
         raise InvalidRequest(f"{field}: token id {shown} is outside the vocabulary of {vocab_size}")
     return ids
 
 
 def _encode_chat(
-    parts: ModelParts, messages: Sequence[Any], options: Mapping[str, Any], max_length: int | None
+    parts: ModelParts,
+    messages: Sequence[Any],
+    options: Mapping[str, Any],
+    max_length: int | None,
+    last: int | None,
 ) -> Encoded:
     chat, name = parts.chat, parts.info.name
     if chat is None:
         raise InvalidRequest(f"{name} has no chat template, so its prompts are text or token ids")
     tools, thinking = normalize_tools(options.get("tools", ())), options.get("thinking")
-    if tools and chat.call_format is None:
+    if tools and chat.call_syntax is None:
         raise InvalidRequest(
-            f"tools: the chat template of {name} takes no tools in the Hermes or Llama 3 format"
+            f"tools: the chat template of {name} has no Hermes, Qwen3.5 or Llama 3 calls"
         )
     if "reasoning_budget" in options and not chat.reasons:
         raise InvalidRequest(
@@ -87,11 +92,12 @@ def _encode_chat(
     if thinking not in (None, chat.reasons) and not chat.can_switch_thinking:
         raise InvalidRequest(f"thinking: the chat template of {name} has no such switch")
     rendered = chat.render(normalize_messages(messages), tools, thinking)
-    _refuse_hopeless(parts, rendered.text.replace(rendered.defuser, ""), max_length)
-    return Encoded(chat.encode(rendered), is_chat=True, phase=rendered.phase)
+    _refuse_hopeless(parts, rendered.disguise.remove(rendered.text), max_length)
+    return Encoded(chat.encode(rendered, last), is_chat=True, phase=rendered.phase)
 
 
 def _refuse_hopeless(parts: ModelParts, text: str, max_length: int | None) -> None:
+    """Even text with no end of a word in it, which could only be tokenized whole."""
     if max_length is None or parts.tokenizer is None or len(text) <= 8 * max_length:
         return
     if len(text) > max_length * parts.tokenizer.longest_token:

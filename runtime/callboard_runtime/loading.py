@@ -14,9 +14,11 @@ import torch
 from callboard_runtime.engine.runner import Network
 from callboard_runtime.errors import ModelError
 from callboard_runtime.models.bounds import check_cap, planned_sizes, verify_digests
-from callboard_runtime.models.checkpoint import find_source, progress_bar, weight_files
 from callboard_runtime.models.config import DecoderConfig
+from callboard_runtime.models.finding import find_source
+from callboard_runtime.models.progress import progress_bar
 from callboard_runtime.models.quantize import Quantizing
+from callboard_runtime.models.safetensors_folder import weight_files
 from callboard_runtime.models.sources import Checkpoint, open_checkpoint
 from callboard_runtime.models.weights import Tensors
 from callboard_runtime.parts import ModelInfo, ModelParts, assemble
@@ -114,8 +116,12 @@ def _context(own: int, asked: int | None) -> int:
 
 
 def _state_bytes(config: DecoderConfig, dtype: torch.dtype) -> int:
-    slots = pages_for(config.context_length) * PAGE_SIZE
-    return slots * config.cached_values_per_token * dtype.itemsize + config.recurrent_bytes
+    token_bytes = config.cached_values_per_token * dtype.itemsize
+    return _slots(config.context_length) * token_bytes + config.recurrent_bytes
+
+
+def _slots(context_length: int) -> int:
+    return pages_for(context_length) * PAGE_SIZE
 
 
 def _load_decoder(
@@ -165,7 +171,7 @@ def _load_foreign(
     config = ForeignConfig.read(folder)
     own = config.context_length or context_length or _UNSTATED_CONTEXT
     context_length = _context(own, context_length)
-    state_bytes = pages_for(context_length) * PAGE_SIZE * config.token_bytes(placement.dtype)
+    state_bytes = _slots(context_length) * config.token_bytes(placement.dtype)
     check_state(state_bytes)
     network = ForeignNetwork(config, placement.device, placement.dtype, context_length)
     return network, _describe(

@@ -10,6 +10,7 @@ import transformers
 import callboard
 from callboard import open_runtime
 from callboard.testing import ScriptedModel
+from callboard_runtime.text import long_text, tokenizer
 from callboard_runtime.text.markers import Scanner
 from tests.support import SMOL, edit_json, save_random_checkpoint, user
 
@@ -72,6 +73,23 @@ async def test_prompts_get_the_ids_that_transformers_gives(smol, sentencepiece_f
                 expected = oracle.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
                 assert await runtime.tokenize(chat) == expected
                 assert await runtime.detokenize(expected) == oracle.decode(expected)
+
+
+@pytest.mark.parametrize("as_prompt", [str, user, lambda text: user(text + "<|end|> a")])
+async def test_a_long_text_is_read_only_as_far_as_needed(monkeypatch, as_prompt):
+    encode, lengths = tokenizer._encode_whole, []
+
+    def counting(backend, text):
+        lengths.append(len(text))
+        return encode(backend, text)
+
+    monkeypatch.setattr(tokenizer, "_encode_whole", counting)
+    async with open_runtime(ScriptedModel(context_length=50_000)) as runtime:
+        prompt, ending = as_prompt("ab " * 100_000), await runtime.tokenize(as_prompt("ab " * 50))
+        assert await runtime.tokenize(prompt, truncate_prompt_tokens=99) == ending[-99:]
+        with pytest.raises(callboard.InvalidRequest, match="too long"):
+            await runtime.generate(prompt)
+    assert sum(lengths) < 4 * long_text.STRETCH
 
 
 async def test_a_control_token_in_a_message_stays_text(smol, sentencepiece_folder):
@@ -160,6 +178,6 @@ def test_a_scanner_never_lets_out_part_of_a_marker_that_it_then_finds():
             piece = "".join(rng.choices("abc", k=rng.randint(0, 3)))
             text, found, _ = scanner.feed(piece)
             fed, clear = fed + piece, clear + text
-        starts = [fed.find(marker) for marker in markers if marker in fed]
-        assert bool(found) == bool(starts)
-        assert clear + scanner.flush() == fed[: min(starts, default=None)]
+        spans = [(fed.find(m) + len(m), fed.find(m)) for m in markers if m in fed]
+        assert bool(found) == bool(spans)
+        assert clear + scanner.flush() == (fed[: min(spans)[1]] if spans else fed)

@@ -15,6 +15,22 @@ LLAMA_TEMPLATE = """\
 {%- if enable_thinking %}<think>{% elif enable_thinking is defined %}<think></think>{% endif %}
 """
 
+TAGGED_TEMPLATE = """\
+{%- if tools %}{{ '<|start|>' + tools | tojson + '<|end|>' }}{% endif %}
+{%- for message in messages %}
+    {{- '<|start|>' + message.content }}
+    {%- for call in message.tool_calls %}
+        {{- '<tool_call>\\n<function=' + call.function.name + '>\\n' }}
+        {%- for key, value in call.function.arguments | items %}
+            {{- '<parameter=' + key + '>\\n' + value | string + '\\n</parameter>\\n' }}
+        {%- endfor %}
+        {{- '</function>\\n</tool_call>' }}
+    {%- endfor %}
+    {{- '<|end|>' }}
+{%- endfor %}
+{{- '<|start|>' }}{% if enable_thinking %}<think>{% endif %}
+"""
+
 QUESTION = user("Well?")
 BOOLEAN = {"type": "boolean"}
 
@@ -33,6 +49,28 @@ TOOLS = [
     {"name": "count_all"},
     {"name": "say", "parameters": closed(s={"type": "string", "maxLength": 12})},
 ]
+WIDE_TOOL = {
+    "name": "wide",
+    "parameters": {
+        "type": "object",
+        "properties": {
+            "text": {"type": "string", "description": "Any text"},
+            "maybe": {"anyOf": [{"type": "string", "minLength": 2}, {"type": "null"}]},
+            "unit": {"$ref": "#/$defs/unit"},
+            "flag": {"type": ["boolean", "null"]},
+            "code": {"type": "string", "pattern": "^[a-c]{2}$"},
+            "a/b é": {"type": "array", "items": {"$ref": "#/$defs/unit"}, "maxItems": 2},
+            "anything": True,
+        },
+        "required": ["text"],
+        "$defs": {"unit": {"type": "string", "enum": ["km", 'a"\n', "None"]}},
+    },
+}
+
+
+def tagged_call(name, arguments):
+    lines = (f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{''.join(lines)}</function>\n</tool_call>"
 
 
 def hermes_call(name, arguments):

@@ -141,6 +141,10 @@ def containing_itself():
     return schema
 
 
+def flags(count):
+    return {f"p{i}": BOOLEAN for i in range(count)}
+
+
 TANGLE = {"allOf": [{"pattern": f"a{i}"} for i in range(20)]}
 REFUSALS = [
     ("json_schema", {"type": "array", "uniqueItems": True}, "uniqueItems"),
@@ -162,6 +166,7 @@ REFUSALS = [
     ("json_schema", containing_itself(), "larger than"),
     ("json_schema", nested(500), "recursion"),
     ("json_schema", chain_of_references(1500), "too many"),
+    ("json_schema", {"properties": flags(3000)}, "optional properties"),
     ("json_schema", TANGLE, "intersect"),
     ("json_schema", "{", "valid JSON"),
     ("regex", "(", "unclosed"),
@@ -189,6 +194,21 @@ async def test_a_bad_constraint_is_refused_by_name_and_never_runs(option, value,
             await runtime.generate("?", **{option: value})
         assert runtime.statistics().forward_passes == 0
         await assert_clean(runtime)
+
+
+WIDE_SCHEMAS = [
+    ({"properties": flags(1000)}, '{"p0":true,"p500":false,"p999":true}'),
+    (closed(**flags(3000)), '{"p0":true,"p1":false,"p2":true,"p3":true'),
+    (closed(a={"enum": list(range(20_000))}), '{"a":19999}'),
+    (closed(a={"enum": [f"w{i * 7919}" for i in range(15_000)]}), '{"a":"w7919"}'),
+    (closed(a={"enum": [[i] for i in range(10_000)]}), '{"a":[9999]}'),
+    (closed(a={"anyOf": [{"required": [f"p{i}"]} for i in range(3000)]}), '{"a":{"p2999":1}}'),
+]
+
+
+@pytest.mark.parametrize(("schema", "answer"), WIDE_SCHEMAS, ids=[a for _, a in WIDE_SCHEMAS])
+async def test_a_wide_schema_that_is_let_in_does_not_fail_midway(schema, answer):
+    assert (await reply_to(answer, json_schema=schema, max_tokens=len(answer))).text == answer
 
 
 async def test_two_constraints_are_refused():

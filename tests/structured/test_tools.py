@@ -7,16 +7,19 @@ import pytest
 import callboard
 from callboard.testing import ScriptedModel
 from callboard.testing.vocabulary import CHAT_TEMPLATE
-from callboard_runtime.text.tools import CallFormat
+from callboard_runtime.text.tools import CallSyntax
 from tests.structured.kit import (
     LLAMA_TEMPLATE,
     QUESTION,
+    TAGGED_TEMPLATE,
     TOOLS,
+    WIDE_TOOL,
     calls_of,
     closed,
     hermes_call,
     llama_call,
     reply_to,
+    tagged_call,
 )
 from tests.support import deltas_of, read_events
 
@@ -219,14 +222,56 @@ async def test_bad_tools_are_refused_by_name(options, reason):
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
-        (CHAT_TEMPLATE, CallFormat.HERMES),
-        (LLAMA_TEMPLATE, CallFormat.LLAMA3),
+        (CHAT_TEMPLATE, CallSyntax.HERMES),
+        (LLAMA_TEMPLATE, CallSyntax.LLAMA3),
         ("{{ '<|start_header_id|>' + messages[0].content }}", None),
-        ("{{ tools }} <tool_call><function=name><parameter=key>", None),
+        ("{{ tools }} <tool_call><function=name><parameter=key>", CallSyntax.TAGGED),
         ("{{ tools }} <tool_call>name<arg_key>key</arg_key>", None),
         ("{{ tools }} <|start_header_id|> parameters <function=name>{...}</function>", None),
         ("{{ tools }} [TOOL_CALLS] parameters", None),
     ],
 )
 def test_only_known_formats_are_detected(template, expected):
-    assert CallFormat.of_template(template) is expected
+    assert CallSyntax.of_template(template) is expected
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ({"text": "123"}, {}),
+        ({"text": ""}, {}),
+        ({"text": '\n "é"\\ </parameter></function></tool_call>\n', "maybe": "None yet"}, {}),
+        ({"text": "None", "maybe": None, "unit": "None", "flag": False}, {}),
+        ({"text": "True", "maybe": "null", "flag": "true"}, {"maybe": None, "flag": True}),
+        ({"text": "a", "code": '"ab"', "a/b é": '["km"]'}, {"code": "ab", "a/b é": ["km"]}),
+        ({"text": "a", "anything": '{"a": 1.5}'}, {"anything": {"a": 1.5}}),
+    ],
+)
+async def test_tagged_parameters_arrive_as_json(written, meant):
+    script = f"Look.\n\n{tagged_call('wide', written)}\n{tagged_call('count_all', {})}"
+    result = await reply_to(script, template=TAGGED_TEMPLATE, tools=[*TOOLS, WIDE_TOOL])
+    calls = [(name, json.loads(arguments)) for name, arguments in calls_of(result)]
+    assert (result.text, calls) == ("Look.", [("wide", written | meant), ("count_all", {})])
+
+
+async def test_a_tagged_call_goes_back_to_the_template_as_it_was_written():
+    script = tagged_call("wide", {"text": "a\nb", "flag": True})
+    model = ScriptedModel(script, chat_template=TAGGED_TEMPLATE)
+    async with callboard.open_runtime(model) as runtime:
+        result = await runtime.generate(QUESTION, tools=[WIDE_TOOL])
+        await runtime.generate([*QUESTION, result.choices[0].message], max_tokens=1)
+    assert script in model.prompts[1]
+
+
+@pytest.mark.parametrize(
+    ("schema", "reason"),
+    [
+        ({"minProperties": 1}, "minProperties"),
+        (closed(**{"a>": {}}), "a>"),
+        (closed(a=False), ""),
+        (closed(a={"$ref": "#"}), "point into"),
+    ],
+)
+async def test_what_tagged_parameters_cannot_keep_to_is_refused(schema, reason):
+    with pytest.raises(callboard.InvalidRequest, match=f"tools.*{reason}"):
+        await reply_to("", template=TAGGED_TEMPLATE, tools=[{"name": "f", "parameters": schema}])

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from callboard_runtime.errors import ModelError
-from callboard_runtime.models.checkpoint import find_folder, read_json
+from callboard_runtime.errors import ModelError, as_model_error
+from callboard_runtime.models.config_keys import read_json
+from callboard_runtime.models.finding import find_folder
 from callboard_runtime.models.names import text_name
 from callboard_runtime.models.stock import Part
 
@@ -38,6 +38,8 @@ _ONLY_SUPPORTED: dict[str, tuple[Any, ...]] = {
 """Any other key must be unset, since each of PEFT's variants of LoRA comes as a new one."""
 
 _FACTOR = re.compile(r"(.*)\.lora_([AB])(?:\.default)?\.weight")
+_MOST_REPEATS, _MOST_CHOICES = 3, 8
+"""Of a pattern for modules. Python's matching backtracks, and holds the GIL while it does."""
 
 
 @attrs.frozen
@@ -76,12 +78,10 @@ def read_adapter(source: str | os.PathLike[str], parts: Sequence[Part]) -> list[
 
 def _read_factors(folder: Path) -> dict[str, dict[str, Tensor]]:
     """Each module's "A" and "B"."""
-    try:
+    with as_model_error(
+        f"{folder / WEIGHTS} is missing or damaged, and other formats are not read"
+    ):
         tensors = load_file(folder / WEIGHTS)
-    except (OSError, SafetensorError) as error:
-        raise ModelError(
-            f"{folder / WEIGHTS} is missing or damaged, and other formats are not read: {error}"
-        ) from error
     modules: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
         if text_name(name) is None:
@@ -114,14 +114,22 @@ def _pair(
                 f"the model and a rank of {rank} imply {shape}"
             )
     scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-    return LowRank(factors["A"], factors["B"] * scale)
+    pair = LowRank(factors["A"], factors["B"] * scale)
+    if not pair.up.isfinite().all():
+        raise ModelError(f"{CONFIG}: lora_alpha={alpha} makes {module}.lora_B overflow")
+    return pair
 
 
 def _setting(config: Mapping[str, Any], key: str, patterns_key: str, module: str) -> Any:
     """The value under the first pattern that matches the end of a module's name, or the usual."""
     patterns = config.get(patterns_key) or {}
-    try:
-        matches = (v for p, v in patterns.items() if re.fullmatch(rf"(.*\.)?({p})", module))
+    with as_model_error(f"{CONFIG}: {patterns_key} is not valid"):
+        matches = (value for pattern, value in patterns.items() if _matches_end(pattern, module))
         return next(matches, config.get(key, 8))
-    except (AttributeError, re.error) as error:
-        raise ModelError(f"{CONFIG}: {patterns_key}={patterns!r} is not valid: {error}") from None
+
+
+def _matches_end(pattern: str, module: str) -> bool:
+    repeats, choices = sum(map(pattern.count, "*+{")), sum(map(pattern.count, "(?"))
+    if repeats > _MOST_REPEATS or choices > _MOST_CHOICES or re.search(r"\)\s*[*+{]", pattern):
+        raise ValueError(f"{pattern!r:.200} repeats a group, or has too many repeats or groups")
+    return bool(re.fullmatch(rf"(.*\.)?({pattern})", module))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from callboard_runtime.errors import ModelError
+from callboard_runtime.errors import ModelError, as_model_error
 from callboard_runtime.models.quantize import layout_for
 from callboard_runtime.models.stored import Header
 
@@ -19,11 +19,11 @@ def verify_digests(sha256: str | Mapping[str, str], weight_files: Sequence[Path]
     if missing := [path.name for path in weight_files if path.name not in sha256]:
         raise ModelError(f"sha256 has no digest for {missing[0]}; map each file's name to its own")
     for name, expected in sha256.items():
-        try:
-            with (folder / name).open("rb") as file:
-                actual = hashlib.file_digest(file, "sha256").hexdigest()
-        except OSError as error:
-            raise ModelError(f"sha256: cannot read {folder / name}: {error}") from error
+        with (
+            as_model_error(f"sha256: cannot read {folder / name}"),
+            open(folder / name, "rb") as file,
+        ):
+            actual = hashlib.file_digest(file, "sha256").hexdigest()
         if actual != expected.lower():
             raise ModelError(f"sha256: {folder / name} has the digest {actual}, not {expected}")
 

@@ -7,8 +7,10 @@ from typing import Any
 import attrs
 
 from callboard_runtime.errors import ModelError
-from callboard_runtime.models.checkpoint import SafetensorsFolder, read_json
-from callboard_runtime.models.config import FAMILIES, DecoderConfig, parse_config, text_config
+from callboard_runtime.models.config import DecoderConfig, parse_config
+from callboard_runtime.models.config_keys import read_json
+from callboard_runtime.models.families import FAMILIES, text_config
+from callboard_runtime.models.safetensors_folder import SafetensorsFolder
 from callboard_runtime.models.stored import Header, StoredTensors
 from callboard_runtime.models.text_files import TextFiles, read_text_files
 

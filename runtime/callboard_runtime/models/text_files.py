@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
 import tokenizers
 
-from callboard_runtime.errors import ModelError
-from callboard_runtime.models.checkpoint import read_json
+from callboard_runtime.errors import as_model_error
+from callboard_runtime.models.config_keys import read_json
+from callboard_runtime.models.tokenizer_json import parse_tokenizer
 from callboard_runtime.text.chat import ChatTemplate
 from callboard_runtime.text.tokenizer import Tokenizer
 
@@ -45,18 +47,20 @@ def read_text_files(folder: Path) -> TextFiles:
         if key.endswith("_token")
     }
     named_tokens = {key: value for key, value in spelled.items() if isinstance(value, str)}
+    templates = _read_templates(folder, settings.get("chat_template") or [])
     path = folder / "tokenizer.json"
-    try:
-        backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-        if (path := folder / "chat_template.jinja").exists():
-            templates = {"default": path.read_text("utf-8-sig")}
-        else:
-            path = folder / "tokenizer_config.json"
-            written = settings.get("chat_template") or []
-            named = (
-                [{"name": "default", "template": written}] if isinstance(written, str) else written
-            )
-            templates = {entry["name"]: entry["template"] for entry in named}
-    except Exception as error:  # tokenizers raises plain `Exception`s.
-        raise ModelError(f"cannot read {path}: {error}") from error
-    return TextFiles.of(backend, templates, named_tokens)
+    with as_model_error(f"cannot read {path}"):
+        return TextFiles.of(parse_tokenizer(path.read_text("utf-8-sig")), templates, named_tokens)
+
+
+def _read_templates(folder: Path, written: Any) -> dict[str, str]:
+    if (path := folder / "chat_template.jinja").exists():
+        with as_model_error(f"cannot read {path}"):
+            return {"default": path.read_text("utf-8-sig")}
+    if isinstance(written, str):
+        return {"default": written}
+    with as_model_error(f"{folder / 'tokenizer_config.json'}: chat_template"):
+        templates = {entry["name"]: entry["template"] for entry in written}
+        if not all(isinstance(template, str) for template in templates.values()):
+            raise TypeError("a template must be text")
+    return templates

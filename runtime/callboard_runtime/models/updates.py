@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from callboard_runtime.errors import ModelError
-from callboard_runtime.models.checkpoint import SafetensorsFolder, find_source
 from callboard_runtime.models.decoder import EMBEDDING, HEAD
+from callboard_runtime.models.finding import find_source
 from callboard_runtime.models.names import text_name
 from callboard_runtime.models.quantize import Quantizing
+from callboard_runtime.models.safetensors_folder import SafetensorsFolder
 from callboard_runtime.models.sources import open_checkpoint
 from callboard_runtime.models.weights import Tensors
 

@@ -2,8 +2,6 @@
 
 import json
 import re
-import secrets
-from collections.abc import Mapping
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -13,10 +11,12 @@ import jinja2
 import jinja2.ext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from callboard_runtime.errors import InvalidRequest, ModelError
+from callboard_runtime.errors import InvalidRequest, as_model_error
+from callboard_runtime.text.disguise import Disguise, pattern_for
+from callboard_runtime.text.long_text import join_from_end
 from callboard_runtime.text.reasoning import CLOSE, OPEN, Phase
 from callboard_runtime.text.tokenizer import Tokenizer
-from callboard_runtime.text.tools import CallFormat
+from callboard_runtime.text.tools import CallSyntax
 
 _TURN_TAG = re.compile(r"(?!</?(think|tool_call|tool_response)>)[<\[].+[>\]]")
 """Tags for reasoning and tools do belong inside messages."""
@@ -25,8 +25,7 @@ _TURN_TAG = re.compile(r"(?!</?(think|tool_call|tool_response)>)[<\[].+[>\]]")
 @attrs.frozen
 class Rendered:
     text: str
-    defuser: str
-    """A random string, put inside each control token that the conversation itself spells out."""
+    disguise: Disguise
     phase: Phase
     """Where the reply begins."""
 
@@ -41,7 +40,7 @@ class ChatTemplate:
         tokenizer.adopt_controls(lambda token: token in source and bool(_TURN_TAG.fullmatch(token)))
         self._variables = variables
         self._compiled: dict[str, jinja2.Template] = {}
-        self.call_format = CallFormat.of_template(self._tool_source)
+        self.call_syntax = CallSyntax.of_template(self._tool_source)
         self.can_switch_thinking = "enable_thinking" in source
         self.reasons = OPEN in source or CLOSE in source
 
@@ -52,58 +51,48 @@ class ChatTemplate:
         thinking: bool | None = None,
     ) -> Rendered:
         template = self._template(self._tool_source if tools else self._source)
-        defuser = secrets.token_hex(16)
+        disguise = Disguise(self._controls)
         switches = {} if thinking is None else {"enable_thinking": thinking}
         try:
             text = template.render(
-                messages=self._defuse(messages, defuser),
-                tools=self._defuse(tools or None, defuser),
+                messages=disguise.apply(messages),
+                tools=disguise.apply(tools or None),
                 documents=None,
                 add_generation_prompt=True,
                 **self._variables,
                 **switches,
             )
         except Exception as error:  # A template is a program, and may fail in any way.
-            reason = str(error).replace(defuser, "")
+            reason = disguise.remove(str(error))
             raise InvalidRequest(f"the chat template refused the messages: {reason}") from error
-        return Rendered(text, defuser, self._phase_after(text))
+        return Rendered(text, disguise, self._phase_after(text))
 
-    def encode(self, rendered: Rendered) -> list[int]:
-        if rendered.defuser not in rendered.text:
-            return self._tokenizer.encode(rendered.text)
-        ids = []
-        for index, part in enumerate(self._controls.split(rendered.text)):
-            if index % 2:
-                ids.append(self._tokenizer.control_tokens[part])
-            else:
-                ids += self._tokenizer.encode_as_text(part.replace(rendered.defuser, ""))
-        return ids
+    def encode(self, rendered: Rendered, last: int | None = None) -> list[int]:
+        text, disguise, tokenizer = rendered.text, rendered.disguise, self._tokenizer
+        if not disguise.is_used:
+            return tokenizer.encode(text, last=last)
+        parts = self._controls.split(text)
+        runs = (
+            [tokenizer.control_tokens[parts[i]]]
+            if i % 2
+            else tokenizer.encode_as_text(disguise.remove(parts[i]), last)
+            for i in reversed(range(len(parts)))
+        )
+        return join_from_end(runs, last)
 
     def _phase_after(self, text: str) -> Phase:
         if not self.reasons or text.rstrip().endswith(CLOSE):
             return Phase.ANSWER
         return Phase.REASONING if text.rstrip().endswith(OPEN) else Phase.UNDECIDED
 
-    def _defuse(self, value: Any, defuser: str) -> Any:
-        if isinstance(value, str):
-            return self._controls.sub(lambda found: found[0][0] + defuser + found[0][1:], value)
-        if isinstance(value, Mapping):
-            return {self._defuse(k, defuser): self._defuse(v, defuser) for k, v in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._defuse(item, defuser) for item in value]
-        return value
-
     @cached_property
     def _controls(self) -> re.Pattern[str]:
-        longest_first = sorted(self._tokenizer.control_tokens, key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        return pattern_for(self._tokenizer.control_tokens)
 
     def _template(self, source: str) -> jinja2.Template:
         if source not in self._compiled:
-            try:
+            with as_model_error("the chat template is damaged"):
                 self._compiled[source] = _environment().from_string(source)
-            except jinja2.TemplateError as error:
-                raise ModelError(f"the chat template is damaged: {error}") from error
         return self._compiled[source]
 
 

@@ -3,6 +3,7 @@
 It follows references by recursion, and a chain of a thousand overflows its thread's stack, which
 kills the process. No chain passes through a definition twice, so counting them bounds the depth.
 Each pattern that joins an intersection doubles the time to compile it, so those are counted too.
+An object's optional properties make each token's mask slower by the square of their number.
 """
 
 import json
@@ -13,6 +14,7 @@ from typing import Any
 MAX_BYTES = 2**18
 MAX_DEPTH = 1200
 MAX_INTERSECTED = 12
+MAX_OPTIONAL = 1000
 _TOO_LARGE = f"it is larger than the limit of {MAX_BYTES} bytes"
 _TOO_TANGLED = f"it may intersect more than {MAX_INTERSECTED} patterns"
 _LITERALS = re.compile(r'"(?:\\.|[^"\\\n])*+"?|/(?:\\.|[^/\\\n])++/?|(?:#|//).*')
@@ -50,6 +52,8 @@ def check_schema(schema: Mapping[str, Any]) -> None:
             depths[scope, target] = max(depth, depths.get((scope, target), 0))
         if isinstance(pattern := node.get("pattern"), str):
             patterns.add(pattern)
+        if _optional_properties(node) > MAX_OPTIONAL:
+            raise ValueError(f"an object has more than {MAX_OPTIONAL} optional properties")
         operands = sum(key in node for key in _BRANCHES)
         operands += any(key in node for key in _PATTERN_HOLDERS)
         if isinstance(members := node.get("allOf"), list | tuple):
@@ -59,6 +63,13 @@ def check_schema(schema: Mapping[str, Any]) -> None:
         raise ValueError(f"its {len(depths)} different $ref targets are too many, or lie too deep")
     if min(len(patterns), intersections + 1) > MAX_INTERSECTED:
         raise ValueError(_TOO_TANGLED)
+
+
+def _optional_properties(node: Mapping[str, Any]) -> int:
+    properties, required = node.get("properties"), node.get("required")
+    listed = required if isinstance(required, list | tuple) else ()
+    needed = {name for name in listed if isinstance(name, str)}
+    return len(properties.keys() - needed) if isinstance(properties, Mapping) else 0
 
 
 def _objects_in(schema: Mapping[str, Any]) -> Iterator[tuple[Mapping[str, Any], int, int]]:

@@ -12,6 +12,12 @@ from callboard_runtime.text.shapes import Shape, write_grammar
 from callboard_runtime.text.tokenizer import Tokenizer
 
 _TAG = re.compile(f"({'|'.join(map(re.escape, TAGS))})")
+_INSIDE_STRINGS = r'[^"\\\x00-\x1F\x7F]{1,30}'
+"""Most tokens match this, and a mask inside a JSON string then allows them all at once."""
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=50_000, step_max_items=200_000, step_lexer_fuel=2_000_000, verbose_errors=False
+)
+"""Roomy enough for the widest schemas that `grammar_limits` lets in. They would strike midway."""
 
 
 class GrammarCompiler:
@@ -21,9 +27,9 @@ class GrammarCompiler:
         self.eos_token = eos_token
         vocabulary = _Vocabulary(tokenizer, vocab_size, eos_token)
         self._knows_usual_tokens = vocabulary.knows_usual_tokens
-        self._vocabulary = llguidance.LLTokenizer(
-            llguidance.TokenizerWrapper(vocabulary), slices=llguidance.LLTokenizer.json_slices()
-        )
+        # In two calls, since each holds the GIL.
+        unsliced = llguidance.LLTokenizer(llguidance.TokenizerWrapper(vocabulary), slices=[])
+        self._vocabulary = unsliced.with_slices([_INSIDE_STRINGS])
         self._lock = threading.Lock()
         self._compile = lru_cache(maxsize=64)(self._compile_anew)
 
@@ -39,8 +45,7 @@ class GrammarCompiler:
             return compiled.deep_copy()
 
     def _compile_anew(self, source: str) -> llguidance.LLMatcher:
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
+        matcher = llguidance.LLMatcher(self._vocabulary, source, log_level=0, limits=_LIMITS)
         if matcher.is_error():
             raise ValueError(matcher.get_error())
         if warnings := matcher.get_grammar_warnings():

@@ -31,10 +31,11 @@ class Scanner:
         held, self.held = self.held, ""
         text = held + text
         if armed:
-            starts = ((text.find(m, max(0, len(held) - len(m) + 1)), m) for m in self._markers)
-            if found := min((pair for pair in starts if pair[0] >= 0), default=None):
-                start, marker = found
-                return self._trimmed(text[:start]), marker, text[start + len(marker) :]
+            starts = {m: text.find(m, max(0, len(held) - len(m) + 1)) for m in self._markers}
+            # The first to be completed wins, as it would if the text came a character at a time.
+            if found := [(at + len(m), at, m) for m, at in starts.items() if at >= 0]:
+                end, start, marker = min(found)
+                return self._trimmed(text[:start]), marker, text[end:]
         candidates = range(max(0, len(text) - self._longest + 1), len(text))
         start = next((i for i in candidates if self._begins_marker(text[i:])), len(text))
         clear = self._trimmed(text[:start])

@@ -99,17 +99,18 @@ class Reply:
 
     def push_stop_token(self, token: int) -> None:
         """A stop token adds no text, but what it spells can still complete a stop string."""
-        self._drain()
-        if not self._reasoning or self._reasoning.phase is not Phase.REASONING:
+        self._drain(may_stop=True)
+        is_answer = not self._reasoning or self._reasoning.phase is not Phase.REASONING
+        if is_answer and self.matched is None:
             self._stop_if_completed_by(self._characters.bytes_of(token).decode(errors="ignore"))
 
     def finish(self) -> None:
         """Let go of what was held back in case more followed."""
-        self._drain()
+        self._drain(may_stop=False)
         if self._stops:
             self.text += self._stops.flush()
 
-    def _drain(self) -> None:
+    def _drain(self, may_stop: bool) -> None:
         """Move all that is held back as far as the scanner for stop strings."""
         text = self._characters.flush()
         if self._reasoning:
@@ -117,9 +118,9 @@ class Reply:
             last_thought, last_text = self._reasoning.flush()
             self.reasoning += thought + last_thought
             text += last_text
-        self._add_answer(text, may_stop=False)
-        if self._calls:
-            self._add_content(self._calls.flush(), may_stop=False)
+        self._add_answer(text, may_stop)
+        if self._calls and self.matched is None:
+            self._add_content(self._calls.flush(), may_stop)
 
     def _add_answer(self, text: str, may_stop: bool) -> None:
         if self._calls:

@@ -3,14 +3,15 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import tokenizers
 
 from callboard_runtime.errors import InvalidRequest, ModelError
+from callboard_runtime.text.long_text import join_from_end, stretches_from_end
 
-_LONG_TEXT = 8192
+_LONG_TEXT = 2048
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -37,6 +38,7 @@ class Tokenizer:
             for step in steps
         )
         """Whether a text's first token starts with a space that the text does not have."""
+        self._before, self._after = _frame(backend)
         self._text_bytes: dict[int, bytes] = dict.fromkeys(self.control_tokens.values(), b"")
 
     def adopt_controls(self, is_control: Callable[[str], bool]) -> None:
@@ -46,15 +48,24 @@ class Tokenizer:
                 token.special = True
                 self.control_tokens[token.content], self._text_bytes[id_] = id_, b""
 
-    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        return _encode(self._backend, text, add_special_tokens)
+    def encode(
+        self, text: str, *, add_special_tokens: bool = False, last: int | None = None
+    ) -> list[int]:
+        """With `last`, only that many ids from the end, and no more is read than they need."""
+        ids = _encode(self._backend, text, last)
+        if add_special_tokens:
+            ids[:0] = self._before
+            ids += self._after
+        return ids if last is None else ids[-last:]
 
-    def encode_as_text(self, text: str) -> list[int]:
+    def encode_as_text(self, text: str, last: int | None = None) -> list[int]:
         """Like `encode`, but a control token spelled out in the text is ordinary characters."""
-        return _encode(self._without_controls, text, add_special_tokens=False)
+        return _encode(self._without_controls, text, last)
 
     def decode(self, ids: list[int]) -> str:
-        return str(self._backend.decode(ids, skip_special_tokens=False))
+        if len(ids) < _LONG_TEXT:
+            return str(self._backend.decode(ids, skip_special_tokens=False))
+        return str(self._backend.decode_batch([ids], skip_special_tokens=False)[0])
 
     def id_of(self, piece: str) -> int | None:
         id_: int | None = self._backend.token_to_id(piece)
@@ -90,15 +101,30 @@ class Tokenizer:
         return twin
 
 
-def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+def _frame(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """The tokens, such as BOS, that go before and after a text."""
+    sample = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0})).encode("a")
+    framed = backend.post_process(sample)
+    place = framed.special_tokens_mask.index(0)
+    return framed.ids[:place], framed.ids[place + 1 :]
+
+
+def _encode(backend: tokenizers.Tokenizer, text: str, last: int | None) -> list[int]:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise InvalidRequest(f"the text has a lone surrogate at index {error.start}") from None
-    if len(text) < _LONG_TEXT:
-        return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)
-    # Only the batch call lets go of the GIL.
-    return list(backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+    return join_from_end(stretches_from_end(partial(_encode_whole, backend), text), last)
+
+
+def _encode_whole(backend: tokenizers.Tokenizer, text: str) -> list[int]:
+    try:
+        if len(text) < _LONG_TEXT:
+            return list(backend.encode(text, add_special_tokens=False).ids)
+        # Only the batch calls let go of the GIL.
+        return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+    except Exception as error:  # tokenizers raises plain `Exception`s.
+        raise InvalidRequest(f"the model's tokenizer cannot encode the text: {error}") from error
 
 
 def _decoder_steps(decoder: dict[str, Any] | None) -> Iterator[dict[str, Any]]:

@@ -16,7 +16,7 @@ import numpy as np
 import numpy.typing as npt
 from gguf import GGMLQuantizationType, GGUFValueType
 
-from callboard_runtime.errors import ModelError
+from callboard_runtime.errors import ModelError, as_model_error
 
 Kind = TypeVar("Kind")
 
@@ -26,6 +26,9 @@ _SCALARS = {
 }
 _LENGTH = struct.Struct("<Q")
 _MOST_DIMENSIONS = 4
+_MOST_ITEMS = 2**21
+_LARGEST_HEADER = 2**26
+"""A damaged count would otherwise turn gigabytes of weights into Python objects."""
 
 
 @attrs.frozen
@@ -41,15 +44,13 @@ class GgufFile:
         self.path = path
         self.metadata: dict[str, Any] = {}
         self.entries: dict[str, Entry] = {}
-        try:
-            with (
-                path.open("rb") as file,
-                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
-            ):
-                self._read_header(_Cursor(data))
-                self._check_extents(len(data))
-        except (OSError, ValueError) as error:
-            raise ModelError(f"cannot read {path}: {error}") from error
+        with (
+            as_model_error(f"cannot read {path}"),
+            path.open("rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+        ):
+            self._read_header(_Cursor(data))
+            self._check_extents(len(data))
 
     def get(self, key: str, kind: type[Kind], default: Kind | None = None) -> Kind:
         value = self.metadata.get(key, default)
@@ -61,11 +62,9 @@ class GgufFile:
     def read(self, name: str) -> npt.NDArray[np.uint8]:
         """A tensor's bytes, with one row for each index of its first dimension."""
         entry = self.entries[name]
-        try:
+        with as_model_error(f"cannot read {name} from {self.path}"):
             data = np.fromfile(self.path, np.uint8, entry.size, offset=self._start + entry.offset)
             return data.reshape(entry.shape[0], entry.size // entry.shape[0])
-        except (OSError, ValueError) as error:
-            raise ModelError(f"cannot read {name} from {self.path}: {error}") from error
 
     def _read_header(self, cursor: "_Cursor") -> None:
         if cursor.take(4) != b"GGUF":
@@ -105,6 +104,8 @@ class _Cursor:
         start, self.position = self.position, self.position + size
         if self.position > len(self.data):
             raise ValueError("it is truncated inside its header")
+        if self.position > _LARGEST_HEADER:
+            raise ValueError(f"its header is larger than the limit of {_LARGEST_HEADER:,} bytes")
         return self.data[start : self.position]
 
     def unpack(self, fields: str) -> tuple[Any, ...]:
@@ -133,6 +134,8 @@ class _Cursor:
         return Entry(tuple(sizes[::-1]), kind, offset, math.prod(sizes) // block * block_bytes)
 
     def _values(self, kind: GGUFValueType, count: int) -> list[Any]:
+        if count > _MOST_ITEMS:
+            raise ValueError(f"an array's {count:,} items exceed the limit of {_MOST_ITEMS:,}")
         if kind == GGUFValueType.STRING:
             return [self.string() for _ in range(count)]
         if kind not in _SCALARS:

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import torch
 
+from callboard_runtime.errors import ModelError
 from callboard_runtime.models.config import DecoderConfig
 from callboard_runtime.models.gguf.file import GgufFile
 from callboard_runtime.models.gguf.formats import FLOATS, decode, layout_of
@@ -42,6 +43,8 @@ class GgufTensors(StoredTensors):
             for name, entry in file.entries.items()
             if name != ROPE_FACTORS
         }
+        if len(headers) < len(file.entries.keys() - {ROPE_FACTORS}):
+            raise ModelError(f"{file.path} has a tensor under both its GGUF name and another")
         super().__init__(headers)
 
     def _load(self, name: str) -> Weight:

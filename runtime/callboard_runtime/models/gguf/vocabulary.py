@@ -5,11 +5,12 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from callboard_runtime.errors import ModelError
+from callboard_runtime.errors import ModelError, as_model_error
 from callboard_runtime.models.gguf.file import GgufFile
 from callboard_runtime.models.text_files import TextFiles
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_LONGEST_PIECE = 1024
 _ROLES = {role: role for role in ("bos", "eos", "eot", "eom")}
 _ROLES |= {"unknown": "unk", "padding": "pad"}
 _ENDINGS = ("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>")
@@ -62,16 +63,12 @@ def read_text(file: GgufFile) -> TextFiles:
             if not 0 <= (id_ := file.get(key, int)) < len(pieces):
                 raise ModelError(f"{file.path}: {key}={id_} is outside the vocabulary")
             named_tokens[f"{ours}_token"] = pieces[id_]
-    try:
-        backend = _build(file, kind, pieces, named_tokens)
-    except ModelError:
-        raise
-    except Exception as error:  # tokenizers raises plain `Exception`s.
-        raise ModelError(f"{file.path}: the tokenizer is inconsistent: {error}") from error
     keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     templates = {name: file.get(key, str) for name, key in keys.items() if key in file.metadata}
     endings = [named_tokens.get(role, "") for role in ("eot_token", "eom_token")]
-    return TextFiles.of(backend, templates, named_tokens, [*endings, *_ENDINGS])
+    with as_model_error(f"{file.path}: the tokenizer is inconsistent"):
+        backend = _build(file, kind, pieces, named_tokens)
+        return TextFiles.of(backend, templates, named_tokens, [*endings, *_ENDINGS])
 
 
 def _build(
@@ -129,6 +126,8 @@ def _sentencepiece(
     """Sentencepiece joins the pair that makes the best-scoring piece, which ranks the merges."""
     scores = file.get("tokenizer.ggml.scores", list)
     normal = [piece for piece, id_ in ids.items() if types[id_] == TokenType.NORMAL]
+    if any(len(piece) > _LONGEST_PIECE for piece in normal):
+        raise ValueError(f"a token has more than {_LONGEST_PIECE} characters")
     merges = [
         (piece[:cut], piece[cut:])
         for piece in sorted(normal, key=lambda piece: (-scores[ids[piece]], ids[piece]))
