@@ -8,15 +8,13 @@ import structlog
 _standard = logging.getLogger("callboard")
 _standard.addHandler(logging.NullHandler())
 _through_standard = structlog.wrap_logger(
-    _standard,
-    processors=[
-        structlog.stdlib.filter_by_level,
-        structlog.processors.KeyValueRenderer(key_order=["event"]),
-    ],
+    _standard, processors=[structlog.processors.KeyValueRenderer(key_order=["event"])]
 )
 
 
 def log(level: Literal["debug", "info", "warning", "error"], event: str, **fields: object) -> None:
     # Left unconfigured, structlog would print everything to stdout.
-    logger = structlog.get_logger("callboard") if structlog.is_configured() else _through_standard
-    getattr(logger, level)(event, **fields)
+    if structlog.is_configured():
+        getattr(structlog.get_logger("callboard"), level)(event, **fields)
+    elif _standard.isEnabledFor(getattr(logging, level.upper())):
+        getattr(_through_standard, level)(event, **fields)

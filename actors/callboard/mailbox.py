@@ -4,10 +4,13 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Awaitable, Callable
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import anyio
 import anyio.lowlevel
+
+if TYPE_CHECKING:
+    import trio
 
 Message = TypeVar("Message")
 
@@ -15,33 +18,39 @@ Message = TypeVar("Message")
 class Bell:
     """Wakes whoever is waiting just now, on one event loop. They check their own condition.
 
-    Each token rings two. On asyncio a bare future does that in a third of an `anyio.Event`'s time.
+    Each token rings one, so it uses each loop's own means. An `anyio.Event` takes three times as
+    long, and leaves more for the garbage collector to walk.
     """
 
-    __slots__ = ("_event", "_futures", "_native")
+    __slots__ = ("_futures", "_lot", "_native")
 
     def __init__(self) -> None:
-        self._native = anyio.lowlevel.current_token().native_token
+        self._native: Any = anyio.lowlevel.current_token().native_token
         self._futures: list[asyncio.Future[None]] = []
-        self._event: anyio.Event | None = None
+        self._lot: trio.lowlevel.ParkingLot | None = None
 
-    def ring(self) -> None:
-        if self._event is not None:
-            self._event.set()
-            self._event = None
+    def ring(self) -> bool:
+        """Return whether that woke anyone."""
+        if self._lot:
+            return bool(self._lot.unpark_all())
+        woke = False
         while self._futures:
             if not (future := self._futures.pop()).done():
                 future.set_result(None)
+                woke = True
+        return woke
 
     def wait(self) -> Awaitable[None]:
-        if isinstance(self._native, asyncio.AbstractEventLoop):
+        if self._lot is None and isinstance(self._native, asyncio.AbstractEventLoop):
             if self._futures:  # A cancelled wait leaves its future behind.
                 self._futures = [future for future in self._futures if not future.done()]
             self._futures.append(future := self._native.create_future())
             return future
-        if self._event is None:
-            self._event = anyio.Event()
-        return self._event.wait()
+        if self._lot is None:
+            from trio.lowlevel import ParkingLot  # A program on asyncio need not load trio.
+
+            self._lot = ParkingLot()
+        return self._lot.park()
 
 
 class Mailbox(Generic[Message]):

@@ -71,7 +71,10 @@ class Request:
                 raise outbox.outcome
             if outbox.outcome is not None:
                 raise StopAsyncIteration
-            await outbox.news.wait()
+            try:
+                await outbox.news.wait()
+            finally:  # Even when cancelled, since it may have been woken in the actor's place.
+                actor.read_mail()
         event = outbox.take()
         if actor.pauses and not outbox.backlog:
             self._batch.resume_request(actor, "backpressure")

@@ -76,6 +76,8 @@ class RequestActor:
         self._interval: int = options["stream_interval"] if streamed else _UNSTREAMED_INTERVAL
         self._wake_interval = 1 if options.get("stop") else self._interval
         self._delivered = [0] * len(ticket.replies)
+        self._unhurried: dict[int, Advanced] = {}
+        """For a choice, its last message while that is unread and has woken nobody."""
         self._max_backlog = limits.max_backlog
         self._bytes_left = ENDLESS if job.window else limits.max_bytes
 
@@ -94,28 +96,44 @@ class RequestActor:
         self._draft_rounds = self._draft_tokens = self._accepted_tokens = 0
 
     def deliver(self, advanced: Advanced) -> None:
-        """Post tokens, and wake the task only if it has something to do with them."""
-        if self._wake_interval == 1 or advanced.ending:
-            self.mailbox.post(advanced)
+        """Post tokens, and wake a task only if there is something to do with them."""
+        if self._wake_interval > 1:
+            before = self._delivered[advanced.index]
+            after = self._delivered[advanced.index] = before + len(advanced.tokens)
+            if not (advanced.ending or _is_due(before, after, self._wake_interval)):
+                self._post_quietly(advanced)
+                return
+            self._unhurried.pop(advanced.index, None)
+        # A reader that is waiting calls `read_mail` as it wakes, which saves a task switch.
+        self.mailbox.post(advanced, wake=not self.outbox.news.ring())
+
+    def _post_quietly(self, advanced: Advanced) -> None:
+        """A message for each token would live long enough to set off full garbage collections."""
+        last = self._unhurried.get(advanced.index)
+        if last is None or last.drafted or advanced.drafted:  # Usage counts each round of drafts.
+            self._unhurried[advanced.index] = advanced
+            self.mailbox.post(advanced, wake=False)
             return
-        before = self._delivered[advanced.index]
-        after = self._delivered[advanced.index] = before + len(advanced.tokens)
-        self.mailbox.post(advanced, wake=_is_due(before, after, self._wake_interval))
+        last.tokens += advanced.tokens
+        last.logprobs += advanced.logprobs
+        if last.alternatives is not None:
+            last.alternatives += advanced.alternatives or []
 
     async def run(self) -> None:
         with self._scope:
             while self.outbox.outcome is None:
                 await self.mailbox.wait()
-                self._read_mail()
+                self.read_mail()
         if self._scope.cancelled_caught:
             self.end_now(f"the timeout of {self.options['timeout']:g} s has passed")
 
     def end_now(self, reason: str) -> None:
         """Abort without waiting for the task, after the tokens that it has been sent."""
         self._batch.abort(self, Failed(self.job, AbortCode.OTHER, reason))
-        self._read_mail()
+        self.read_mail()
 
-    def _read_mail(self) -> None:
+    def read_mail(self) -> None:
+        self._unhurried.clear()
         for message in self.mailbox.take():
             if self.outbox.outcome is not None:
                 return
@@ -212,7 +230,7 @@ class RequestActor:
             request=self.job.serial,
             label=self.options.get("label"),
             ending=abort.reason if isinstance(abort, Failed) else result.finish_reason,
-            **attrs.asdict(result.usage),
+            **attrs.asdict(result.usage, recurse=False),
         )
 
     def _result(self) -> Result:
