@@ -3,6 +3,7 @@
 import typer
 
 from callboard.cli import batch, serve, talk
+from callboard.cli.flags import with_groups_spread
 
 app = typer.Typer(
     help="Run language models.",
@@ -10,7 +11,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(talk.generate)
-app.command()(talk.chat)
-app.command()(batch.batch)
-app.command()(serve.serve)
+for command in talk.generate, talk.chat, batch.batch, serve.serve:
+    app.command()(with_groups_spread(command))

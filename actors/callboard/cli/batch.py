@@ -16,14 +16,8 @@ import callboard
 from callboard.cli import batch_files
 from callboard.cli.batch_files import Line, Tally
 from callboard.cli.batch_queue import BatchQueue
-from callboard.cli.common import (
-    DeviceOption,
-    DtypeOption,
-    ModelOption,
-    QuantizeOption,
-    errors_as_exit,
-)
-from callboard.cli.engine_options import CacheGib, MaxRunning, Speculate, Threads, engine_settings
+from callboard.cli.failures import errors_as_exit
+from callboard.cli.flags import EngineFlags, ModelFlags
 
 SOME_LINES_FAILED = 3
 
@@ -31,7 +25,8 @@ SOME_LINES_FAILED = 3
 def batch(
     source: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="A request on each line.")],
     target: Annotated[Path, typer.Argument(metavar="OUT.jsonl", help="Created, or continued.")],
-    model: ModelOption,
+    loading: ModelFlags,
+    engine: EngineFlags,
     temperature: Annotated[
         float | None,
         typer.Option(min=0, max=1e6, help="For lines that give none.", show_default="the model's"),
@@ -39,17 +34,11 @@ def batch(
     max_tokens: Annotated[
         int | None, typer.Option(min=0, help="For lines that give none.", show_default="no limit")
     ] = None,
-    max_running: MaxRunning = None,
-    kv_cache_gib: CacheGib = None,
-    threads: Threads = None,
-    speculate: Speculate = True,
-    device: DeviceOption = None,
-    dtype: DtypeOption = None,
-    quantize: QuantizeOption = None,
 ) -> None:
     """Answer a file of requests, in order. Run it again to go on after an interruption."""
     defaults = {"temperature": temperature, "max_tokens": max_tokens}
-    run = json.dumps([os.path.normpath(model), dtype, quantize, temperature, max_tokens])
+    model = os.path.normpath(loading.model)
+    run = json.dumps([model, loading.dtype, loading.quantize, temperature, max_tokens])
     with (
         errors_as_exit(),
         _file_errors(),
@@ -60,11 +49,10 @@ def batch(
         lines = batch_files.read_lines(requests, run)
         tally, unfinished = batch_files.resume(output, lines)
         if tally.done < total:
-            loaded = callboard.load_model(model, device=device, dtype=dtype, quantize=quantize)
-            settings = engine_settings(max_running, kv_cache_gib, threads, speculate)
+            loaded = loading.load()
 
             async def answer_all() -> None:
-                async with callboard.open_runtime(loaded, **settings) as runtime:
+                async with callboard.open_runtime(loaded, **engine.settings()) as runtime:
                     with _Writer(output, tally, total) as writer:
                         queue = BatchQueue(runtime, defaults, writer.write)
                         await queue.run(itertools.chain(unfinished, lines))

@@ -12,20 +12,15 @@ import anyio
 import typer
 
 import callboard
-from callboard.cli.common import (
-    DeviceOption,
-    DtypeOption,
-    ModelOption,
-    QuantizeOption,
-    errors_as_exit,
-)
-from callboard.cli.engine_options import CacheGib, MaxRunning, Speculate, Threads, engine_settings
+from callboard.cli.failures import errors_as_exit
+from callboard.cli.flags import EngineFlags, ModelFlags
 
 _EXTRA = ("starlette", "hypercorn", "prometheus_client")
 
 
 def serve(
-    model: ModelOption,
+    loading: ModelFlags,
+    engine: EngineFlags,
     host: Annotated[str, typer.Option(help="Any but loopback needs an API key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     model_name: Annotated[
@@ -55,13 +50,6 @@ def serve(
     prefill_replicas: Annotated[
         int, typer.Option(min=0, help="More replicas, which compute only prompts.")
     ] = 0,
-    max_running: MaxRunning = None,
-    kv_cache_gib: CacheGib = None,
-    threads: Threads = None,
-    speculate: Speculate = True,
-    device: DeviceOption = None,
-    dtype: DtypeOption = None,
-    quantize: QuantizeOption = None,
 ) -> None:
     """Serve OpenAI's HTTP API."""
     with errors_as_exit():
@@ -74,23 +62,19 @@ def serve(
         # Mistakes in the keys and the address should not have to wait for the model to load.
         Keys(api_key or (), admin_key)
         with _listen(host, port, has_key=bool(api_key)) as listener:
-            settings = engine_settings(max_running, kv_cache_gib, threads, speculate)
-            settings["max_waiting"] = max_waiting
+            settings: dict[str, Any] = engine.settings() | {"max_waiting": max_waiting}
             opening: AbstractAsyncContextManager[callboard.Runtime]
             if replicas or prefill_replicas:
                 settings |= {"replicas": replicas, "prefill_replicas": prefill_replicas}
-                opening = _open_cluster(
-                    model, device=device, dtype=dtype, quantize=quantize, **settings
-                )
+                opening = _open_cluster(loading.model, **loading.settings(), **settings)
             else:
-                loaded = callboard.load_model(model, device=device, dtype=dtype, quantize=quantize)
-                opening = callboard.open_runtime(loaded, **settings)
+                opening = callboard.open_runtime(loading.load(), **settings)
 
             async def run() -> None:
                 async with opening as runtime:
                     app = create_app(
                         runtime,
-                        model_name=model_name or model,
+                        model_name=model_name or loading.model,
                         api_keys=api_key or (),
                         admin_key=admin_key,
                         allowed_hosts=allow_host or (),

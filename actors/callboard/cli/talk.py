@@ -11,39 +11,38 @@ import sys
 from collections.abc import Iterator
 from typing import Annotated
 
+import attrs
 import typer
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 import callboard
-from callboard.cli.common import (
-    DeviceOption,
-    DtypeOption,
-    ModelOption,
-    QuantizeOption,
-    complain,
-    errors_as_exit,
-)
-
-Temperature = Annotated[float | None, typer.Option(help="0 is greedy.", show_default="the model's")]
-MaxTokens = Annotated[
-    int | None, typer.Option(help="The most in an answer.", show_default="no limit")
-]
-Seed = Annotated[int | None, typer.Option(help="Makes a run repeatable.", show_default="random")]
-System = Annotated[str | None, typer.Option(help="A system message.")]
+from callboard.cli.failures import complain, errors_as_exit
+from callboard.cli.flags import ModelFlags
 
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+@attrs.frozen
+class AnswerFlags:
+    temperature: Annotated[
+        float | None, typer.Option(help="0 is greedy.", show_default="the model's")
+    ] = None
+    max_tokens: Annotated[
+        int | None, typer.Option(help="The most in an answer.", show_default="no limit")
+    ] = None
+    seed: Annotated[
+        int | None, typer.Option(help="Makes a run repeatable.", show_default="random")
+    ] = None
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None
+
+    def options(self) -> callboard.Options:
+        return {"temperature": self.temperature, "max_tokens": self.max_tokens}
+
+
 def generate(
     prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from stdin.")],
-    model: ModelOption,
-    temperature: Temperature = None,
-    max_tokens: MaxTokens = None,
-    seed: Seed = None,
-    system: System = None,
-    device: DeviceOption = None,
-    dtype: DtypeOption = None,
-    quantize: QuantizeOption = None,
+    loading: ModelFlags,
+    answer: AnswerFlags,
 ) -> None:
     """Answer one prompt, through the model's chat template if it has one."""
     if prompt == "-":
@@ -51,40 +50,32 @@ def generate(
     with errors_as_exit():
         if not prompt:
             raise callboard.InvalidRequest("the prompt is empty")
-        with _open(model, device, dtype, quantize) as (portal, runtime):
-            opening = [] if system is None else [{"role": "system", "content": system}]
+        with _open(loading) as (portal, runtime):
+            opening = (
+                [] if answer.system is None else [{"role": "system", "content": answer.system}]
+            )
             as_chat = runtime.model.info.has_chat_template or opening
             request = runtime.stream(
                 [*opening, {"role": "user", "content": prompt}] if as_chat else prompt,
-                temperature=temperature,
-                max_tokens=max_tokens,
-                seed=seed,
+                **answer.options() | {"seed": answer.seed},
             )
             _print_answer(portal, request)
 
 
-def chat(
-    model: ModelOption,
-    temperature: Temperature = None,
-    max_tokens: MaxTokens = None,
-    seed: Seed = None,
-    system: System = None,
-    device: DeviceOption = None,
-    dtype: DtypeOption = None,
-    quantize: QuantizeOption = None,
-) -> None:
+def chat(loading: ModelFlags, answer: AnswerFlags) -> None:
     """Talk with a model. Ctrl-C stops an answer, /reset starts over, and Ctrl-D leaves."""
-    with errors_as_exit(), _open(model, device, dtype, quantize) as (portal, runtime):
+    with errors_as_exit(), _open(loading) as (portal, runtime):
         if not runtime.model.info.has_chat_template:
-            raise callboard.ModelError(f"{model} has no chat template; use `callboard generate`")
-        session = portal.call(lambda: runtime.session(system=system, seed=seed))
+            raise callboard.ModelError(
+                f"{loading.model} has no chat template; use `callboard generate`"
+            )
+        session = portal.call(lambda: runtime.session(system=answer.system, seed=answer.seed))
         for line in _read_lines():
             try:
                 if line == "/reset":
                     portal.call(session.reset)
                 else:
-                    turn = session.stream(line, temperature=temperature, max_tokens=max_tokens)
-                    _print_answer(portal, turn)
+                    _print_answer(portal, session.stream(line, **answer.options()))
             except KeyboardInterrupt:
                 typer.echo("[stopped, and left out of the conversation]", err=True)
             except (callboard.InvalidRequest, callboard.Aborted) as error:
@@ -92,10 +83,8 @@ def chat(
 
 
 @contextlib.contextmanager
-def _open(
-    model: str, device: str | None, dtype: str | None, quantize: str | None
-) -> Iterator[tuple[BlockingPortal, callboard.Runtime]]:
-    loaded = callboard.load_model(model, device=device, dtype=dtype, quantize=quantize)
+def _open(loading: ModelFlags) -> Iterator[tuple[BlockingPortal, callboard.Runtime]]:
+    loaded = loading.load()
     with (
         start_blocking_portal() as portal,
         portal.wrap_async_context_manager(callboard.open_runtime(loaded)) as runtime,
