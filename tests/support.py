@@ -1,6 +1,8 @@
 """Helpers that many tests share."""
 
+import itertools
 import json
+import sys
 
 import anyio
 
@@ -103,3 +105,14 @@ async def assert_clean(runtime):
     assert (counts.pages_held, counts.host_pages_held) == (0, 0)
     result = await runtime.generate([1, 2, 3], max_tokens=1)
     assert len(result.token_ids) == 1
+
+
+async def count_calls(awaitable):
+    """The functions that this thread calls meanwhile: a measure of work that needs no clock."""
+    calls = itertools.count()
+    sys.setprofile(lambda *_: next(calls))
+    try:
+        await awaitable
+    finally:
+        sys.setprofile(None)
+    return next(calls)

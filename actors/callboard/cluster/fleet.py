@@ -70,6 +70,13 @@ class Fleet:
         self._changed.ring()
 
     @property
+    def is_open(self) -> bool:
+        return self._tasks is not None
+
+    def serving(self, role: Role) -> list[Link]:
+        return [link for link in self.links if link.role == role]
+
+    @property
     def failure(self) -> Exception | None:
         """Why no decode replica is left, or on its way back."""
         errors = [error for link, error in self._given_up if link.role == "decode"]

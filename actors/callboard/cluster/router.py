@@ -8,26 +8,16 @@ Like the batch actor it changes its own state at once, and its orders follow in 
 """
 
 from collections import Counter
-from itertools import count
 
 import anyio
 import anyio.abc
 
 from callboard.batch_actor import MAX_RESTARTS
-from callboard.cluster.assignment import Assignment, Place, RemoteSnapshot, places_of
+from callboard.cluster.assignment import Assignment
 from callboard.cluster.fleet import Fleet
-from callboard.cluster.link import Link, Role
-from callboard.cluster.messages import (
-    Began,
-    Bulletin,
-    Duplicate,
-    Forget,
-    Hold,
-    News,
-    Received,
-    Withdraw,
-)
-from callboard.cluster.routing import choose, page_keys
+from callboard.cluster.link import Link
+from callboard.cluster.messages import Began, Bulletin, Hold, News, Received, Withdraw
+from callboard.cluster.placement import Placement
 from callboard.cluster.weights import ClusterWeights
 from callboard.courtesy import Courtesy
 from callboard.events import Paused, Resumed
@@ -57,10 +47,7 @@ class Router(Supervisor):
         super().__init__(weights, max_waiting)
         self._fleet = fleet
         self._assignments: dict[Job, Assignment] = {}
-        self._placed: dict[int, Assignment] = {}
-        self._queue: dict[Assignment, None] = {}
-        self._keys = count()
-        self._page_users: Counter[int] = Counter()
+        self._placement = Placement(fleet)
         self._totals_of_lost: Counter[str] = Counter()
 
     def start(self, tasks: anyio.abc.TaskGroup) -> None:
@@ -78,8 +65,8 @@ class Router(Supervisor):
             courtesy.give_way()
 
     def close(self) -> None:
+        self._fleet.close()  # First, so that nothing is placed in the room that the others leave.
         super().close()
-        self._fleet.close()
 
     async def reset(self) -> None:
         self.check_open()
@@ -92,144 +79,43 @@ class Router(Supervisor):
         self.weights.acquire(actor.job)
         actor.job.serial = self._requests
         self._assignments[actor.job] = each
-        self._queue[each] = None
+        self._placement.enqueue(each)
         self._changed.ring()
         if self._gate == "open":
-            self._place_queued()
+            self._placement.place_queued()
 
     def withdraw(self, actor: RequestActor, index: int | None = None) -> None:
         if (each := self._assignments.get(actor.job)) is None:
             return
         for choice in [choice for choice in each.drawn if index in (None, choice)]:
-            self._end_choice(each, choice)
             if each.place:
                 each.place.link.send(Withdraw(each.place.key, choice))
-        if not each.drawn:
-            self._vacate(each)
+            self._placement.end_choice(each, choice)
         if index is None:
             del self._assignments[actor.job]
             actor.job.state = State.DONE
             self._paused_alone.discard(actor)
             self.weights.release(actor.job)
-        self._place_queued()
-
-    def _end_choice(self, each: Assignment, index: int) -> None:
-        tokens = each.drawn.pop(index)
-        if each.place:
-            link, job = each.place.link, each.job
-            link.sequences -= 1
-            if link.role == "decode" and job.window is None:
-                link.prefixes.add(page_keys(job.namespace, job.prompt + tokens[:-1]))
-
-    def _vacate(self, each: Assignment) -> None:
-        """Nothing is left to compute."""
-        self._leave(each)
-        self._unpin(each)
-        self._queue.pop(each, None)
-
-    # Sessions
-
-    def duplicate(self, snapshots: list[Snapshot]) -> list[Snapshot]:
-        twins: list[Snapshot] = []
-        for place in places_of(snapshots):
-            twin = Place(place.link, next(self._keys))
-            place.link.send(Duplicate(place.key, twin.key))
-            twins.append(RemoteSnapshot(twin))
-        return twins
-
-    def forget(self, snapshots: list[Snapshot]) -> None:
-        for place in places_of(snapshots):
-            place.link.send(Forget(place.key))
-
-    # Placing
-
-    def _place_queued(self) -> None:
-        prefill_is_full = False
-        for each in sorted(self._queue if self._tasks else (), key=lambda e: e.job.seniority):
-            if each.is_held and not each.pinned:
-                continue
-            if not self._needs_prefill(each):
-                link = self._choose_decoder(each)
-            else:
-                # In order, or short prompts would keep a long one from ever having room.
-                link = None if prefill_is_full else self._choose_prefiller(each)
-                prefill_is_full = link is None
-            if link:
-                self._place(each, link)
-
-    def _links(self, role: Role) -> list[Link]:
-        return [link for link in self._fleet.links if link.role == role]
-
-    def _needs_prefill(self, each: Assignment) -> bool:
-        is_new = not (any(each.drawn.values()) or places_of(each.job.bases))
-        return is_new and bool(self._links("prefill"))
-
-    def _choose_prefiller(self, each: Assignment) -> Link | None:
-        """Pinned pages cannot be taken back, so a prefill starts only where all of its own fit."""
-        roomy = [
-            link
-            for link in self._links("prefill")
-            if not link.pages_reserved
-            or link.pages_reserved + each.prefill_pages <= link.limits.pages
-        ]
-        return self._choose(roomy, each, each.keys)
-
-    def _choose_decoder(self, each: Assignment) -> Link | None:
-        for place in places_of(each.job.bases):
-            return place.link
-        return self._choose(self._links("decode"), each, [] if each.pinned else each.keys)
-
-    def _choose(self, links: list[Link], each: Assignment, keys: list[int]) -> Link | None:
-        return choose(links, len(each.job.prompt), keys, self._page_users) if links else None
-
-    def _place(self, each: Assignment, link: Link) -> None:
-        del self._queue[each]
-        place = each.place = Place(link, next(self._keys))
-        self._placed[place.key] = each
-        link.requests += 1
-        link.sequences += len(each.drawn)
-        link.prefixes.add(each.keys)
-        self._page_users.update(each.keys)
-        link.send(each.order(place))
-        if each.is_held:
-            link.send(Hold(place.key, True))
-        if link.role == "prefill":
-            link.pages_reserved += each.prefill_pages
-            each.pinned = place
-        elif each.job.bases is not None:
-            self.forget(each.job.kept)
-            each.job.kept[:] = [RemoteSnapshot(place)]
-
-    def _leave(self, each: Assignment) -> None:
-        if place := each.place:
-            each.place = None
-            del self._placed[place.key]
-            place.link.sequences -= len(each.drawn)
-            for key in each.keys:
-                self._page_users[key] -= 1
-                if not self._page_users[key]:
-                    del self._page_users[key]
+        self._placement.place_queued()
 
     def _requeue(self, each: Assignment) -> None:
-        self._leave(each)
-        self._queue[each] = None
+        self._placement.enqueue(each)
         self.resume_request(each.actor, "capacity")
 
-    def _unpin(self, each: Assignment) -> None:
-        if place := each.pinned:
-            each.pinned = None
-            place.link.pages_reserved -= each.prefill_pages
-            place.link.send(Forget(place.key))
+    def duplicate(self, snapshots: list[Snapshot]) -> list[Snapshot]:
+        return self._placement.duplicate(snapshots)
+
+    def forget(self, snapshots: list[Snapshot]) -> None:
+        self._placement.forget(snapshots)
 
     # What the fleet tells it
 
     def on_bulletin(self, link: Link, bulletin: Bulletin) -> None:
         for version, items in bulletin.items:
             for key, kind, fields in items:
-                if each := self._placed.get(key):
+                if each := self._placement.by_key.get(key):
                     self._on_news(each, link, kind(each.job, *fields), version)
-        if self._queue:
-            self._place_queued()
+        self._placement.place_queued()
         self._changed.ring()
 
     def _on_news(self, each: Assignment, link: Link, news: News, version: int) -> None:
@@ -259,9 +145,8 @@ class Router(Supervisor):
             each.correct_prefill(advanced)
         each.withheld.append((advanced, version))
         if advanced.ending:
-            self._end_choice(each, advanced.index)
+            self._placement.end_choice(each, advanced.index)
         if not each.drawn:
-            self._vacate(each)
             self.resume_request(each.actor, "capacity")
         elif link.role == "prefill" and all(each.drawn.values()):
             self._requeue(each)
@@ -276,7 +161,7 @@ class Router(Supervisor):
 
     def _on_received(self, each: Assignment, error: str | None) -> None:
         if error is None:
-            self._unpin(each)
+            self._placement.unpin(each)
             return
         log("warning", "a transfer failed", request=each.job.serial, error=error)
         each.failed_transfers += 1
@@ -291,7 +176,7 @@ class Router(Supervisor):
         self._totals_of_lost["restarts"] += 1
         for each in list(self._assignments.values()):
             if each.pinned and each.pinned.link is link:
-                self._unpin(each)
+                self._placement.unpin(each)
             if each.place and each.place.link is link:
                 self._requeue(each)
                 each.losses += 1
@@ -304,7 +189,7 @@ class Router(Supervisor):
         if self._failure:
             for actor in list(self._actors.values()):
                 self.abort(actor, EngineDown(self._failure))
-        self._place_queued()
+        self._placement.place_queued()
         self._changed.ring()
 
     # Pausing
@@ -315,16 +200,17 @@ class Router(Supervisor):
         if self._note_whether_alone(actor) and each.place and each.place is each.pinned:
             # It would keep a prefill replica's pages reserved for as long as it is paused.
             each.place.link.send(Withdraw(each.place.key, None))
-            self._unpin(each)
+            self._placement.unpin(each)
             self._requeue(each)
-            self._place_queued()
+            self._placement.place_queued()
         if each.place and each.is_held != was_held:
             each.place.link.send(Hold(each.place.key, each.is_held))
         if notice:
             actor.mailbox.post(notice)
         self._deliver(each)
-        if was_held and each in self._queue:
-            self._place_queued()
+        if was_held and each.drawn and not each.place:
+            self._placement.enqueue(each)
+            self._placement.place_queued()
         self._changed.ring()
 
     def _is_still(self) -> bool:
@@ -333,7 +219,7 @@ class Router(Supervisor):
     # Counting
 
     def _count_queueing(self) -> int:
-        slots = sum(link.slots for link in self._links("decode"))
+        slots = sum(link.slots for link in self._fleet.serving("decode"))
         active = len(self._assignments) - len(self._paused_alone)
         return active - (slots if self._gate == "open" else 0)
 

@@ -29,6 +29,7 @@ from callboard.cluster.messages import (
     Withdraw,
 )
 from callboard.cluster.relay import Relay
+from callboard.errors import InvalidRequest
 from callboard.model import Model
 from callboard.runtime import equip
 from callboard.weights import Weights
@@ -199,9 +200,7 @@ class Stage:
             self.scheduler.cache.forget(stay.received)
             self._post(stay, Began, report.job.cached_tokens)
         elif isinstance(report, Failed):
-            # The cause itself might not survive pickling.
-            cause = report.cause and RuntimeError(repr(report.cause))
-            self._post(stay, Failed, report.code, report.reason, cause)
+            self._post(stay, Failed, report.code, report.reason, _picklable(report.cause))
         else:
             self._post(stay, type(report), *attrs.astuple(report, recurse=False)[1:])
 
@@ -220,3 +219,9 @@ class Stage:
                 items, self._items, self._last = self._items, [], silence
                 return attrs.evolve(silence, items=items)
             await self.batch.changed.wait()
+
+
+def _picklable(cause: BaseException | None) -> Exception | None:
+    if isinstance(cause, InvalidRequest):
+        return InvalidRequest(str(cause))
+    return None if cause is None else RuntimeError(repr(cause))
