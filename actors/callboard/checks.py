@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import reprlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias, get_type_hints
 
@@ -36,13 +37,17 @@ def apply_checks(given: Mapping[str, Any], checks: Mapping[str, Check], noun: st
                 checked[name] = checks[name](value)
             except Unfit as needed:
                 raise InvalidRequest(f"{name} must be {needed}, not {_describe(value)}") from None
+            except (OverflowError, TypeError, ValueError) as error:  # As NumPy's arrays do.
+                raise InvalidRequest(f"{name} cannot be {_describe(value)}: {error}") from error
     return checked
 
 
-def _describe(value: Any) -> str:
-    from reprlib import repr as brief
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        return repr(x) if abs(x) < 2**99 else "a huge integer"  # Python refuses to spell some.
 
-    return brief(value) if not isinstance(value, int) or abs(value) < 2**99 else "a huge integer"
+
+_describe = _Brief().repr
 
 
 def integer(low: int, high: int = 2**62) -> Check:

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 
 import callboard
@@ -60,6 +61,10 @@ BAD_OPTIONS = [
     {"n": 10**6},
     {"stop": ""},
     {"stop": [1]},
+    {"stop": [10**5000]},
+    {"stop": range(10**30)},
+    {"stop": np.array(1)},
+    {"logit_bias": {1: np.ones(2)}},
     {"stop": ["x"] * 1000},
     {"stop_token_ids": [VOCAB]},
     {"stop_token_ids": [-1]},
@@ -119,8 +124,6 @@ async def test_bad_settings_are_refused_by_name(settings):
 
 
 async def test_prompts_are_taken_as_users_have_them(scripted_runtime):
-    import numpy as np
-
     ids = [5, 6, 7]
     for prompt in ids, (5, 6, 7), range(5, 8), np.array(ids), [np.int32(i) for i in ids]:
         result = await scripted_runtime.generate(prompt, temperature=None)

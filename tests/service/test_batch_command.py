@@ -9,6 +9,8 @@ from typer.testing import CliRunner
 
 from callboard.cli import app, batch_queue
 from callboard.testing import NOT_FINITE, ScriptedModel
+from tests.mutation import rounds
+from tests.samples import CONVERSATION, OPTIONS, odd_bytes, odd_request
 from tests.service.harness import scripted_command
 from tests.support import user
 
@@ -21,9 +23,12 @@ class Batch:
     def write(self, *requests):
         self.source.write_text("".join(json.dumps(request) + "\n" for request in requests))
 
-    def run(self, *arguments, status=0):
+    def invoke(self, *arguments):
         paths = [str(self.source), str(self.target)]
-        result = CliRunner().invoke(app, ["batch", "--model", "scripted", *paths, *arguments])
+        return CliRunner().invoke(app, ["batch", "--model", "scripted", *paths, *arguments])
+
+    def run(self, *arguments, status=0):
+        result = self.invoke(*arguments)
         assert result.exit_code == status, result.stderr or result.exception
         return result.stderr
 
@@ -194,3 +199,68 @@ def test_memory_does_not_grow_with_the_file(batch, monkeypatch):
             tracemalloc.stop()
 
     assert peak(500) < peak(50) + 2**21
+
+
+def test_fuzz_input_lines(batch):
+    """Each line that is not blank gets one record, and a second run finds them all."""
+    samples = [
+        {"id": 1, **prompt, **options}
+        for prompt in ({"prompt": "hi"}, {"prompt": [1]}, {"messages": CONVERSATION})
+        for options in [*OPTIONS, {"logprobs": 1, "prompt_logprobs_from": 0}]
+    ]
+    lines = []
+    for draws in rounds(400):
+        line = json.dumps(odd_request(draws, samples) | {"max_tokens": 4}).encode()
+        lines.append(odd_bytes(draws, line) if draws.random() < 0.3 else line)
+    data = b"\n".join(lines)
+    batch.source.write_bytes(data)
+    batch.run("--max-tokens", "4", status=3)
+    texts = [line.decode(errors="replace").strip() for line in data.splitlines()]
+    records = batch.records()
+    assert [r["line"] for r in records] == [number for number, t in enumerate(texts, 1) if t]
+    failed = sum("error" in record for record in records)
+    assert len(records) / 10 < failed < len(records) * 0.9
+    assert f"{failed} failed" in batch.run("--max-tokens", "4", status=3)
+    assert batch.records() == records
+
+
+def test_fuzz_resumed_output(batch):
+    """A damaged output is refused and left alone, or else completed with no whole record lost."""
+    batch.write(*prompts("a", "é", "c"))
+    batch.run()
+    whole, statuses = batch.target.read_bytes(), set()
+    for draws in rounds(150):
+        batch.target.write_bytes(data := odd_bytes(draws, whole))
+        result = batch.invoke()
+        statuses.add(result.exit_code)
+        if result.exit_code:
+            assert "is not the output of this input" in result.stderr, (result.exception, data)
+            assert batch.target.read_bytes() == data
+        else:
+            assert batch.target.read_bytes().startswith(data[: data.rfind(b"\n") + 1])
+            assert [record["line"] for record in batch.records()] == [1, 2, 3]
+    assert statuses == {0, 1}
+
+
+def test_a_stored_output_can_be_continued(batch):
+    """The output is a stored format, so these bytes must never be brought up to date."""
+    stored = (
+        b'{"line": 1, "digest": "98756091904164d2", "text": "A", "finish_reason": "stop", "matc'
+        b'hed": 257, "usage": {"prompt_tokens": 1, "cached_tokens": 0, "output_tokens": 2}, "se'
+        b'ed": 1}\n'
+        b'{"line": 3, "digest": "77d14eb69e726433", "error": "a line needs prompt or messages, '
+        b'and only one of them"}\n'
+    )
+    batch.source.write_text('{"prompt": "a", "seed": 1}\n\n{}\n{"prompt": "b"}\n')
+    batch.target.write_bytes(stored)
+    assert "2 answered, 1 failed" in batch.run("--max-tokens", "5", "--dtype", "float32", status=3)
+    assert batch.target.read_bytes().startswith(stored)
+    assert batch.model.prompts == ["b"]
+
+
+@pytest.mark.parametrize("damage", [b"[" * 5000, b'"\xed\xa0\x80"'])
+def test_a_damaged_record_is_named(batch, damage):
+    batch.write(*prompts("a"))
+    batch.run()
+    batch.target.write_bytes(batch.target.read_bytes().replace(b'"A"', damage))
+    assert "line 1 is damaged" in batch.run(status=1)

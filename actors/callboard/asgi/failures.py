@@ -49,6 +49,8 @@ def failure_of(error: Exception, wire_names: Mapping[str, str] | None = None) ->
             return _refusal(str(error), wire_names or {})
         case callboard.Overloaded():
             return Failure(429, str(error), "overloaded", headers=_RETRY_SOON)
+        case callboard.Aborted(__cause__=callboard.InvalidRequest() as cause):
+            return Failure(400, str(cause), f"aborted_{error.code}")
         case callboard.Aborted():
             status = 500 if error.code == _NUMERICAL else 503
             # OpenAI's clients repeat any 5xx unless they are told not to.

@@ -99,8 +99,8 @@ def resume(output: BinaryIO, lines: Iterator[Line]) -> tuple[Tally, list[Line]]:
             output.truncate(start)
             return tally, [line]
         try:
-            tally.failed += "error" in json.loads(record)
-        except ValueError:
+            tally.failed += "error" in json.loads(record.decode())
+        except (ValueError, RecursionError):
             raise _foreign(output, f"its line {tally.done + 1} is damaged") from None
         tally.done += 1
     return tally, []
