@@ -1,13 +1,13 @@
 """Many requests with every kind of mishap, checked token by token: `python -m benchmarks.soak`."""
 
 import argparse
-import contextlib
 import gc
 import random
-import threading
 import time
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
+from unittest.mock import patch
 
 import anyio
 import psutil
@@ -15,9 +15,15 @@ import psutil
 import callboard
 from benchmarks.host import LOOPS, beside
 from callboard.testing import ScriptedModel
+from callboard_runtime.engine.engine import Engine
+from callboard_runtime.scheduling.plan import TickResult
 
 CALLERS = 64
 KINDS = 40
+SLACK_MIB = 32
+"""For the allocator, which does not give back all that is freed."""
+SLACK_THREADS = 4
+"""The threads for text start as they are needed."""
 
 Case = tuple[list[int], dict[str, Any]]
 
@@ -42,89 +48,132 @@ def draw_cases(rng: random.Random) -> list[Case]:
 async def run_one(
     runtime: callboard.Runtime, rng: random.Random, case: Case, expected: callboard.Result
 ) -> str:
-    """Return how the request ended, having checked every token that it delivered."""
+    """Return how the request ended, having checked all that it delivered."""
     prompt, options = case
-    seen: list[list[int]] = [[] for _ in expected.choices]
-    endings = []
-    with anyio.move_on_after(rng.random() / 20 if rng.random() < 0.1 else None):
+    deltas: list[list[callboard.Delta]] = [[] for _ in expected.choices]
+    endings, outcome = [], "whole"
+    with anyio.move_on_after(rng.random() / 20 if rng.random() < 0.1 else None) as patience:
+        if rng.random() < 0.2:
+            assert (await runtime.generate(prompt, **options)).choices == expected.choices
+            return outcome
         async with runtime.stream(prompt, **options) as request:
             async for event in request:
                 if isinstance(event, callboard.Delta):
-                    seen[event.index] += event.token_ids
+                    deltas[event.index].append(event)
                 elif isinstance(event, callboard.Finished):
                     endings.append(event)
                 roll = rng.random()
                 if roll < 0.01:
                     request.abort()
+                    outcome = "aborted by its caller"
                 elif roll < 0.03:
                     request.pause()
                     await anyio.sleep(0.002)
                     request.resume()
                 elif roll < 0.05:
                     await anyio.sleep(0.01)
-    whole = {ending.index for ending in endings if ending.reason != "abort"}
-    assert len({ending.index for ending in endings}) == len(endings), "a choice ended twice"
-    for tokens, choice in zip(seen, expected.choices, strict=True):
-        wanted = choice.token_ids if choice.index in whole else choice.token_ids[: len(tokens)]
-        assert tokens == wanted, "a token was lost, doubled or changed"
-    return "whole" if len(whole) == len(seen) else "cancelled"
+    if patience.cancelled_caught:
+        outcome = "cancelled"
+    reasons = {ending.index: ending.reason for ending in endings}
+    assert len(reasons) == len(endings), "a choice ended twice"
+    assert len(reasons) == len(deltas) or outcome == "cancelled", "a choice did not end"
+    for choice, seen in zip(expected.choices, deltas, strict=True):
+        tokens = [token for delta in seen for token in delta.token_ids]
+        text, reason = "".join(delta.text for delta in seen), reasons.get(choice.index, "abort")
+        if outcome == "whole" or reason != "abort":
+            assert (tokens, text, reason) == (choice.token_ids, choice.text, choice.finish_reason)
+        assert tokens == choice.token_ids[: len(tokens)], "a token was lost, doubled or changed"
+        assert choice.text.startswith(text), "text was lost, doubled or changed"
+    return outcome
 
 
 async def disturb(runtime: callboard.Runtime, rng: random.Random) -> None:
-    while True:
-        await anyio.sleep(0.2 if isinstance(runtime.model, ScriptedModel) else 1)
-        if rng.random() < 0.5:
-            await runtime.pause(rng.choice(["keep", "wait"]))
-            runtime.resume()
-        elif isinstance(runtime.model, ScriptedModel):
-            runtime.model.fail_ticks(OSError("injected"))
-        else:
-            await runtime.reset()
+    faults: list[Exception] = []
+    collect, tokens_at_last_fault = Engine.collect, 0
+
+    def collect_or_fail(engine: Engine) -> TickResult:
+        if faults:
+            raise faults.pop()
+        return collect(engine)
+
+    with patch.object(Engine, "collect", collect_or_fail):
+        while True:
+            await anyio.sleep(0.2 if isinstance(runtime.model, ScriptedModel) else 1)
+            roll, tokens = rng.random(), runtime.statistics().tokens_generated
+            if roll < 0.4:
+                await runtime.pause(rng.choices(["keep", "wait", "abort"], [5, 5, 1])[0])
+                runtime.resume()
+            elif roll < 0.6:
+                await runtime.reset()
+            elif tokens > tokens_at_last_fault:  # Or the runtime would rightly give up.
+                faults[:], tokens_at_last_fault = [OSError("injected")], tokens
 
 
-def footprint() -> str:
-    gc.collect()
-    return f"{psutil.Process().memory_info().rss >> 20} MiB, {threading.active_count()} threads"
+class Footprint:
+    """Taken a quarter of the way through, once caches have filled, and again at the end."""
+
+    def __init__(self) -> None:
+        self._first: tuple[int, int] | None = None
+
+    def take(self, done: int) -> None:
+        gc.collect()
+        process = psutil.Process()
+        mebibytes, threads = process.memory_info().rss >> 20, process.num_threads()
+        print(f"  after {done:,}: {mebibytes} MiB, {threads} threads")
+        self._first = self._first or (mebibytes, threads)
+        assert mebibytes <= self._first[0] + SLACK_MIB, "memory has grown"
+        assert threads <= self._first[1] + SLACK_THREADS, "threads have piled up"
 
 
 async def soak(model: callboard.Model, requests: int) -> None:
-    rng = random.Random(0)
-    cases, outcomes, left = draw_cases(rng), Counter[str](), iter(range(requests))
+    rng, footprint = random.Random(0), Footprint()
+    cases, outcomes = draw_cases(rng), Counter[str]()
     token_bytes = max(1, model.info.state_bytes // model.info.context_length)
     async with callboard.open_runtime(model) as runtime:
         solos = [await runtime.generate(prompt, **options) for prompt, options in cases]
 
-    async def call() -> None:
-        for number in left:
+    async def call(numbers: Iterator[int]) -> None:
+        for _ in numbers:
             kind = rng.randrange(KINDS)
-            with anyio.fail_after(120):
-                outcomes[await run_one(runtime, rng, cases[kind], solos[kind])] += 1
-            if number in (requests // 4, requests - 1):
-                print(f"  after {number + 1:,}: {footprint()}")
+            try:
+                with anyio.fail_after(120):
+                    outcomes[await run_one(runtime, rng, cases[kind], solos[kind])] += 1
+            except callboard.Aborted as error:
+                if error.reason != "the runtime was paused":
+                    raise
+                outcomes["aborted by a pause"] += 1
 
     began = time.perf_counter()
     async with callboard.open_runtime(
         model, kv_cache_bytes=800 * token_bytes, host_cache_bytes=100 * token_bytes, max_backlog=4
     ) as runtime:
-        async with beside(lambda: disturb(runtime, rng)), anyio.create_task_group() as callers:
-            for _ in range(CALLERS):
-                callers.start_soon(call)
-        counts = runtime.statistics()
-    left_over = counts.running + counts.waiting + counts.paused
-    assert left_over + counts.pages_held + counts.host_pages_held == 0, counts
+        for count in requests // 4, requests - requests // 4:
+            numbers = iter(range(count))
+            async with beside(lambda: disturb(runtime, rng)), anyio.create_task_group() as callers:
+                for _ in range(CALLERS):
+                    callers.start_soon(call, numbers)
+            counts = runtime.statistics()
+            left_over = counts.running + counts.waiting + counts.paused
+            assert left_over + counts.pages_held + counts.host_pages_held == 0, counts
+            await runtime.reset()  # Which waits for any restart that is under way.
+            footprint.take(outcomes.total())
     print(
         f"  {dict(outcomes)}, {counts.retractions:,} retractions and {counts.restarts} restarts "
         f"in {time.perf_counter() - began:.0f} s"
     )
+    assert min(counts.retractions, counts.restarts) or requests < 1000, "a mishap never happened"
 
 
 async def cycle(model: callboard.Model, cycles: int) -> None:
+    """Every other one is cancelled: as it opens, or in the middle of its request."""
+    footprint = Footprint()
     for number in range(1, cycles + 1):
-        with contextlib.suppress(TimeoutError), anyio.fail_after(0.01 * (number % 8)):
+        checked = number in (cycles // 4, cycles)
+        with anyio.move_on_after(0.005 * (number % 16 - 1) if number % 2 and not checked else None):
             async with callboard.open_runtime(model) as runtime:
-                await runtime.generate("Hello", max_tokens=4)
-        if number in (cycles // 4, cycles):
-            print(f"  after {number}: {footprint()}")
+                await runtime.generate("Hello", max_tokens=16, ignore_eos=True)
+        if checked:
+            footprint.take(number)
 
 
 def main() -> None:
