@@ -8,6 +8,9 @@ from callboard.mailbox import Bell
 from callboard.results import Result
 from callboard_runtime.text.tools import add_fragments
 
+_MAX_MERGED_TOKENS = 4096
+"""Each merge copies the text so far, and nothing parks a stream whose `result()` is awaited."""
+
 
 class Outbox:
     """A delta joins its choice's unread one, unless another kind of event lies between them."""
@@ -24,8 +27,9 @@ class Outbox:
 
     def put_delta(self, delta: Delta) -> None:
         self.backlog += len(delta.token_ids)
-        unread = self._open_deltas.setdefault(delta.index, delta)
-        if unread is delta:
+        unread = self._open_deltas.get(delta.index)
+        if unread is None or len(unread.token_ids) >= _MAX_MERGED_TOKENS:
+            self._open_deltas[delta.index] = delta
             self.events.append(delta)
             self.news.ring()
             return

@@ -17,6 +17,9 @@ from callboard_runtime.scheduling.jobs import Snapshot
 
 T = TypeVar("T")
 
+_MAX_OFFLOADED = 16
+"""A task that waits for a thread wakes now and then, so the rest of a crowd has to wait here."""
+
 
 @attrs.define
 class Reception:
@@ -25,10 +28,15 @@ class Reception:
     admission: Admission
     output_limits: OutputLimits
     loop: Loop = attrs.Factory(Loop)
+    _offloading: anyio.CapacityLimiter = attrs.field(
+        init=False, factory=lambda: anyio.CapacityLimiter(_MAX_OFFLOADED)
+    )
 
     async def offload(self, function: Callable[[], T]) -> T:
-        self.batch.check_open()
-        return await self.driver.offload(function)
+        self.batch.check_open()  # Its loop may have ended too.
+        async with self._offloading:
+            self.batch.check_open()
+            return await self.driver.offload(function)
 
     async def admit(
         self,

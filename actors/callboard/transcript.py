@@ -2,11 +2,13 @@
 
 from collections.abc import Set
 
+import attrs
+
 from callboard.events import Delta, FinishReason
 from callboard.results import Choice
 from callboard_runtime.scheduling.reports import Advanced, Ending
 from callboard_runtime.text.reply import Reply
-from callboard_runtime.text.tools import ToolCall, add_fragments
+from callboard_runtime.text.tools import ToolCall
 
 
 class Transcript:
@@ -24,7 +26,8 @@ class Transcript:
         self._top_logprobs: list[dict[int, float]] | None = [] if has_top else None
         self._texts: list[str] = []
         self._thoughts: list[str] = []
-        self._calls: list[ToolCall] = []
+        self._calls: dict[int, tuple[ToolCall, list[str]]] = {}
+        """Each call's first fragment, and the pieces of its arguments."""
         self._tokens_taken = 0
 
     def add(self, advanced: Advanced, max_size: int) -> int:
@@ -70,7 +73,8 @@ class Transcript:
             self._thoughts.append(delta.reasoning)
         if reply.calls:
             delta.tool_calls, reply.calls = reply.calls, []
-            add_fragments(self._calls, delta.tool_calls)
+            for call in delta.tool_calls:
+                self._calls.setdefault(call.index, (call, []))[1].append(call.arguments)
         return delta
 
     def choice(self) -> Choice:
@@ -84,5 +88,8 @@ class Transcript:
             finish_reason=self.finish_reason or "abort",
             matched=self.matched,
             reasoning="".join(self._thoughts),
-            tool_calls=self._calls,
+            tool_calls=[
+                attrs.evolve(call, arguments="".join(pieces))
+                for call, pieces in self._calls.values()
+            ],
         )

@@ -124,8 +124,8 @@ async def test_stream_interval_publishes_at_token_one_and_every_kth_after():
 async def test_an_unstreamed_request_is_seldom_woken(monkeypatch):
     from callboard.request_actor import RequestActor
 
-    wakes, read_mail = [], RequestActor._read_mail
-    monkeypatch.setattr(RequestActor, "_read_mail", lambda a: (wakes.append(a), read_mail(a)))
+    wakes, read_mail = [], RequestActor.read_mail
+    monkeypatch.setattr(RequestActor, "read_mail", lambda a: (wakes.append(a), read_mail(a)))
     async with open_runtime(ScriptedModel("a" * 180)) as runtime:
         await runtime.generate("x")
         assert len(wakes) == 5  # At tokens 1, 51, 101 and 151, and at the end.

@@ -11,7 +11,7 @@ Json: TypeAlias = dict[str, Any]
 DONE = "[DONE]"
 
 # ASCII only: a caller's lone surrogate has no UTF-8, and some readers end a line at U+2028.
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
 def json_response(

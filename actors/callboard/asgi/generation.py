@@ -1,7 +1,7 @@
 """Runs a call's prompts on the runtime, and sends what comes of them."""
 
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 
 import anyio
 import anyio.to_thread
@@ -21,7 +21,7 @@ _UNSTREAMED: callboard.Options = {"stream_interval": 50}
 class Generation:
     def __init__(self, call: Call, exchange: Exchange, metrics: Metrics) -> None:
         self._call, self._exchange, self._metrics = call, exchange, metrics
-        self._sending = anyio.Lock(fast_acquire=True)
+        self._sending = anyio.Lock(fast_acquire=True) if len(call.prompts) > 1 else nullcontext()
 
     async def run(self, runtime: callboard.Runtime, options: callboard.Options) -> Response | None:
         call, exchange = self._call, self._exchange
