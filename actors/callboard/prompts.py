@@ -40,11 +40,10 @@ def encode_prompt(
         prompt = prompt.tolist()
     last = options.get("truncate_prompt_tokens") or (max_length and max_length + 1)
     if isinstance(prompt, list | tuple) and not is_token_ids(prompt):
-        encoded = _encode_chat(parts, prompt, options, max_length, last)
+        encoded = _encode_chat(parts, prompt, options, last)
     elif used := [name for name in _CHAT_OPTIONS if options.get(name) not in (None, [])]:
         raise InvalidRequest(f"{used[0]} needs chat messages as the prompt")
     elif isinstance(prompt, str):
-        _refuse_hopeless(parts, prompt, max_length)
         tokenizer = parts.require_tokenizer("a text prompt")
         encoded = Encoded(tokenizer.encode(prompt, add_special_tokens=True, last=last))
     elif is_token_ids(prompt):
@@ -71,11 +70,7 @@ def check_token_ids(field: str, values: Any, vocab_size: int) -> list[int]:
 
 
 def _encode_chat(
-    parts: ModelParts,
-    messages: Sequence[Any],
-    options: Mapping[str, Any],
-    max_length: int | None,
-    last: int | None,
+    parts: ModelParts, messages: Sequence[Any], options: Mapping[str, Any], last: int | None
 ) -> Encoded:
     chat, name = parts.chat, parts.info.name
     if chat is None:
@@ -92,16 +87,7 @@ def _encode_chat(
     if thinking not in (None, chat.reasons) and not chat.can_switch_thinking:
         raise InvalidRequest(f"thinking: the chat template of {name} has no such switch")
     rendered = chat.render(normalize_messages(messages), tools, thinking)
-    _refuse_hopeless(parts, rendered.disguise.remove(rendered.text), max_length)
     return Encoded(chat.encode(rendered, last), is_chat=True, phase=rendered.phase)
-
-
-def _refuse_hopeless(parts: ModelParts, text: str, max_length: int | None) -> None:
-    """Even text with no end of a word in it, which could only be tokenized whole."""
-    if max_length is None or parts.tokenizer is None or len(text) <= 8 * max_length:
-        return
-    if len(text) > max_length * parts.tokenizer.longest_token:
-        raise InvalidRequest(too_long(f"{len(text)} characters", max_length))
 
 
 def too_long(size: str, context: int) -> str:

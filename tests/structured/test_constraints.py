@@ -93,7 +93,8 @@ async def test_constraints_meet_the_other_options(options, script, text, reason,
 async def test_options_that_leave_no_token_abort_the_request():
     with pytest.raises(callboard.Aborted) as raised:
         await reply_to("ab", regex="ab", allowed_token_ids=[97])
-    assert raised.value.partial.text == "a"
+    assert (raised.value.partial.text, raised.value.code) == ("a", 522)
+    assert isinstance(raised.value.__cause__, callboard.InvalidRequest)
 
 
 async def test_each_choice_follows_the_grammar_by_itself():

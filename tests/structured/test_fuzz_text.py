@@ -131,11 +131,12 @@ def test_fuzz_a_conversation_is_refused_or_opens_no_turn_of_its_own(template):
     assert accepted > 100
 
 
-def test_fuzz_control_tokens_that_are_short_or_overlap_stay_text():
+def test_fuzz_control_tokens_that_are_short_or_overlap_stay_text(monkeypatch):
     backend = normalizing_with_control_tags()
     controls = ["★", "<a>", "a><b", "<a>>", "<ab", "[a]"]
     backend.add_special_tokens(controls)
     tokenizer = Tokenizer(backend)
+    monkeypatch.setattr("secrets.token_hex", lambda size: "b" + "c0" * size)
     chat = ChatTemplate("[a]{{ messages[0].content }}★", None, tokenizer, {})
     for draws in rounds(300):
         text = "".join(draws.choices([*controls, *"<>ab[]01"], k=draws.randrange(12)))
@@ -180,6 +181,16 @@ def test_fuzz_a_text_read_in_stretches_has_the_ids_of_the_whole(smol, monkeypatc
         whole, last = backend.encode(text).ids, draws.randint(1, 3000)
         assert tokenizer.encode(text, add_special_tokens=True) == whole
         assert tokenizer.encode(text, add_special_tokens=True, last=last) == whole[-last:]
+
+
+@pytest.mark.parametrize("unit", ["x", " ", "123", "東京", "ab-"])
+def test_text_without_an_end_of_a_word_is_cut_too_and_loses_nothing(smol, monkeypatch, unit):
+    monkeypatch.setattr(long_text, "STRETCH", 1001)
+    monkeypatch.setattr(long_text, "LONGEST_RUN", 2000)
+    tokenizer, text = smol._parts.tokenizer, unit * 10_000
+    stretches = [*long_text.stretches_from_end(lambda t: tokenizer._backend.encode(t).ids, text)]
+    assert max(len(tokenizer.decode(ids)) for ids in stretches) < 3500
+    assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
 SCHEMA_KEYS = [

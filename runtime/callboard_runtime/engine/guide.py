@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 
+from callboard_runtime.errors import InvalidRequest
 from callboard_runtime.scheduling.steering import Edits, Steering, allows, mask_bytes
 from callboard_runtime.text.reasoning import CLOSE, Phase, ReasoningSplitter
 from callboard_runtime.text.reply import Characters
@@ -164,8 +165,8 @@ class Grammar:
         return bool(self.matcher.try_consume_tokens([token])) and self.matcher.is_stopped()
 
 
-class GrammarFailed(RuntimeError):
-    """The grammar has come to a dead end, or to one of llguidance's limits."""
+class GrammarFailed(InvalidRequest):
+    """The request's own rules have come to a dead end, or to one of llguidance's limits."""
 
 
 @attrs.define
@@ -242,6 +243,8 @@ class ChoiceGuide:
         if banned:
             mask = bytearray(b"\xff") * mask_bytes(self.vocab_size) if mask is None else mask
             _set_bits(mask, banned, allowed=False)
+        if mask is not None and _is_empty(mask):
+            raise GrammarFailed("the request's constraints and bans leave no token to draw")
         edits = self.penalties.edits() if self.penalties else None
         return Steering(edits=edits, mask=None if mask is None else bytes(mask))
 

@@ -122,7 +122,8 @@ def _pair(
 
 def _setting(config: Mapping[str, Any], key: str, patterns_key: str, module: str) -> Any:
     """The value under the first pattern that matches the end of a module's name, or the usual."""
-    patterns = config.get(patterns_key) or {}
+    if not isinstance(patterns := config.get(patterns_key) or {}, dict):
+        raise ModelError(f"{CONFIG}: {patterns_key} must be an object, not {patterns!r}")
     with as_model_error(f"{CONFIG}: {patterns_key} is not valid"):
         matches = (value for pattern, value in patterns.items() if _matches_end(pattern, module))
         return next(matches, config.get(key, 8))

@@ -71,11 +71,11 @@ class ChatTemplate:
         text, disguise, tokenizer = rendered.text, rendered.disguise, self._tokenizer
         if not disguise.is_used:
             return tokenizer.encode(text, last=last)
-        parts = self._controls.split(text)
+        parts = disguise.split(text)
         runs = (
             [tokenizer.control_tokens[parts[i]]]
             if i % 2
-            else tokenizer.encode_as_text(disguise.remove(parts[i]), last)
+            else tokenizer.encode_as_text(parts[i], last)
             for i in reversed(range(len(parts)))
         )
         return join_from_end(runs, last)

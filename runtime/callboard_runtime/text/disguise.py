@@ -36,8 +36,21 @@ class Disguise:
         return value
 
     def remove(self, text: str) -> str:
-        first, *others = text.split(self._mark)
-        return first + "".join(self._tokens.get(p[:_DIGITS], "") + p[_DIGITS:] for p in others)
+        return "".join(self.split(text))
+
+    def split(self, text: str) -> list[str]:
+        """Text as it was written, and at each odd index a control token of the template's."""
+        parts, run = [], []
+        # The marks go first, since their characters could complete a control token.
+        for index, piece in enumerate(text.split(self._mark)):
+            if index:
+                run.append(self._tokens.get(piece[:_DIGITS], ""))
+            *closed, open_ = self._controls.split(piece[_DIGITS:] if index else piece)
+            if closed:
+                parts += ["".join([*run, closed[0]]), *closed[1:]]
+                run = []
+            run.append(open_)
+        return [*parts, "".join(run)]
 
     def _hide(self, found: re.Match[str]) -> str:
         number = self._numbers.setdefault(found[0], f"{len(self._numbers):0{_DIGITS}}")

@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 
 STRETCH = 2**15
+LONGEST_RUN = 2**18
+"""Past this, a word is cut too. Its ids still spell it, but may not be those of the whole."""
 _CONTEXT = 256
 _WORD_END = re.compile(r"(?<=[^\W_])\W|(?<=\S)[ \n](?=\w)")
 
@@ -17,13 +19,19 @@ def stretches_from_end(encode: Callable[[str], list[int]], text: str) -> Iterato
     """The ids of each stretch, the last first, so that a caller can stop once it has enough."""
     end = len(text)
     for place in range(len(text) - STRETCH, _CONTEXT, -STRETCH):
-        if not (found := _WORD_END.search(text, place, place + STRETCH // 2)):
+        found = _WORD_END.search(text, place, place + STRETCH // 2)
+        cuts = [found.start()] if found else []
+        if end - place > LONGEST_RUN:
+            cuts += range(place, place + _CONTEXT)
+        if not cuts:
             continue
-        cut = found.start()
-        lead = encode(text[cut - _CONTEXT : cut])
-        if encode(text[cut - _CONTEXT : cut + _CONTEXT])[: len(lead)] == lead:
-            yield encode(text[cut - _CONTEXT : end])[len(lead) :]
-            end = cut
+        start = min(cuts) - _CONTEXT
+        ids = encode(text[start:end])
+        for cut in cuts:
+            if (lead := encode(text[start:cut])) == ids[: len(lead)]:
+                yield ids[len(lead) :]
+                end = cut
+                break
     yield encode(text[:end])
 
 

@@ -85,12 +85,6 @@ class Tokenizer:
             return self._text_bytes.setdefault(token, self.token_bytes(token))
 
     @cached_property
-    def longest_token(self) -> int:
-        """In characters, at most."""
-        pieces = map(self._backend.id_to_token, range(self._backend.get_vocab_size()))
-        return max(len(piece or "") for piece in pieces)
-
-    @cached_property
     def _without_controls(self) -> tokenizers.Tokenizer:
         # A twin that shares the vocabulary, since flipping the flag would race other threads.
         twin = tokenizers.Tokenizer(self._backend.model)
