@@ -5,19 +5,19 @@ are output tokens a second with the prefill included.
 """
 
 import argparse
-import statistics
+import sys
 import tempfile
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from benchmarks.cpu.engines.callboard import Callboard
-from benchmarks.cpu.engines.transformers import Transformers
+from benchmarks.cpu.contest import run_contest
+from benchmarks.cpu.results import EngineResults, Results
 from benchmarks.cpu.settings import Settings
 from benchmarks.gpu.models import write_checkpoint
-from benchmarks.markdown import table
+from benchmarks.markdown import cell, table
+from benchmarks.roofline import ModelShape
 from benchmarks.workloads import CPU_WORKLOADS, Workload
 
 _NAMES = ("solo", "batch", "prefill")
@@ -39,34 +39,36 @@ CONFIG = {
 }
 
 
-def compare(engines: list[Callboard | Transformers], workload: Workload, rounds: int) -> list[str]:
-    rates: list[list[float]] = [[] for _ in engines]
-    for engine in engines:
-        engine.warm_up(workload)
-    for seed in range(rounds):
-        for engine, own in zip(engines, rates, strict=True):
-            measurement = engine.run(workload, workload.prompts(CONFIG["vocab_size"], seed))
-            measurement.check(workload)
-            own.append(workload.counted_tokens / measurement.seconds)
-    ratio = statistics.median(ours / theirs for ours, theirs in zip(*rates, strict=True))
-    sizes = f"{workload.requests}, {workload.prompt_tokens} / {workload.output_tokens}"
-    return [workload.name, sizes, *(f"{statistics.median(r):,.1f}" for r in rates), f"{ratio:.2f}"]
+def row(workload: Workload, results: Results) -> list[str]:
+    ours, theirs = (engine.tokens_per_second(workload) for engine in results.engines.values())
+    return [
+        workload.name,
+        f"{workload.requests}, {workload.prompt_tokens} / {workload.output_tokens}",
+        *(cell(rate, "{:,.1f}") for rate in (ours, theirs)),
+        cell(theirs and ours and ours / theirs, "{:.2f}"),
+    ]
 
 
-def main(arguments: argparse.Namespace, folder: Path) -> None:
+def main(arguments: argparse.Namespace, folder: Path) -> int:
     if not (folder / "config.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
         write_checkpoint(folder, CONFIG, torch.device("cpu"), torch.bfloat16)
-    settings = Settings(
-        str(folder), CONFIG["vocab_size"], 2048, arguments.threads, "trio", *[None] * 3, False
+    workloads = [
+        replace(each, output_tokens=min(each.output_tokens, arguments.output_tokens))
+        for each in map(CPU_WORKLOADS.__getitem__, arguments.workloads)
+    ]
+    context_tokens = max(each.context_tokens for each in workloads)
+    results = Results(
+        model=CONFIG["model_type"],
+        shape=ModelShape.from_config(CONFIG),
+        settings=Settings(str(folder.resolve()), CONFIG["vocab_size"], context_tokens),
+        repeats=arguments.rounds,
+        workloads=workloads,
+        engines={name: EngineResults() for name in ("callboard", "transformers")},
     )
-    with closing(Callboard(settings)) as ours:
-        engines = [ours, Transformers(settings)]
-        rows = []
-        for workload in map(CPU_WORKLOADS.__getitem__, arguments.workloads):
-            length = min(workload.output_tokens, arguments.output_tokens)
-            rows.append(compare(engines, replace(workload, output_tokens=length), arguments.rounds))
-    print(table(["Workload", "Requests, in / out", "callboard", "transformers", "Ratio"], rows))
+    rows = [row(workload, results) for workload in run_contest(results)]
+    print(table(["Workload", "Requests, in / out", *results.engines, "Ratio"], rows))
+    return int(results.has_failures)
 
 
 if __name__ == "__main__":
@@ -74,8 +76,7 @@ if __name__ == "__main__":
     parser.add_argument("--workloads", nargs="+", choices=_NAMES, default=_NAMES)
     parser.add_argument("--output-tokens", type=int, default=128, help="at most, for a shorter run")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--folder", type=Path, help="keeps the checkpoint for later runs")
     parsed = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        main(parsed, parsed.folder or Path(temporary))
+        sys.exit(main(parsed, parsed.folder or Path(temporary)))

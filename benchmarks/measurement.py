@@ -4,12 +4,12 @@ import math
 import statistics
 import time
 from collections import Counter, defaultdict
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 from benchmarks.traffic import Visit
-from benchmarks.workloads import Workload
+from benchmarks.workloads import SCHEMA_OPENING, Workload
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,28 @@ class Measurement:
     p99_gap: float | None = None
     settings: str = ""
     """What the engine chose for this workload."""
+    scored_tokens: int = 0
+    constrained_texts: list[str] = field(default_factory=list)
 
     def check(self, workload: Workload) -> None:
         """Refuse a run that did other work than it is credited with."""
         needed = sorted([visit.read_tokens for visit in workload.visits] * workload.choices)
         if (lengths := sorted(self.output_lengths)) != needed:
             raise ValueError(f"{workload.name} needs lengths of {needed}, but got {lengths}")
+        # A prompt's first token has no logprob.
+        scores = workload.requests * (workload.prompt_tokens - 1) if workload.scores_prompt else 0
+        if self.scored_tokens != scores:
+            raise ValueError(f"{workload.name} needs {scores} scores, but got {self.scored_tokens}")
+        texts = self.constrained_texts
+        opened = sum(map(_opens_schema, texts))
+        if workload.constrained and opened != workload.sequences:
+            raise ValueError(f"{workload.name} needs outputs in its schema, but got {texts}")
+
+
+def _opens_schema(text: str) -> bool:
+    """Where a grammar allows any white space, random weights can stop short of the first key."""
+    opening = "".join(text.split())[: len(SCHEMA_OPENING)]
+    return bool(opening) and SCHEMA_OPENING.startswith(opening)
 
 
 class Timeline:
@@ -40,6 +56,8 @@ class Timeline:
     def __init__(self) -> None:
         self._deliveries: defaultdict[Hashable, list[tuple[float, int]]] = defaultdict(list)
         self._lengths: Counter[Hashable] = Counter()
+        self._scored_tokens = 0
+        self.constrained_texts: defaultdict[Hashable, str] = defaultdict(str)
         self._start = time.perf_counter()
 
     def seconds_until(self, visit: Visit) -> float:
@@ -58,6 +76,9 @@ class Timeline:
             self._lengths[sequence] += tokens
         return visit is not None and visit.cancels_after(self._lengths[sequence])
 
+    def record_scores(self, prompt_logprobs: Sequence[object] | None) -> None:
+        self._scored_tokens += sum(entry is not None for entry in prompt_logprobs or ())
+
     def finish(self, settings: str = "") -> Measurement:
         seconds = time.perf_counter() - self._start
         firsts = [deliveries[0][0] for deliveries in self._deliveries.values()]
@@ -74,6 +95,8 @@ class Timeline:
             median_gap=statistics.median(gaps) if gaps else None,
             p99_gap=_p99(gaps),
             settings=settings,
+            scored_tokens=self._scored_tokens,
+            constrained_texts=list(self.constrained_texts.values()),
         )
 
 

@@ -1,4 +1,4 @@
-"""The rate that a machine's bandwidth and arithmetic allow a dense transformer in bf16."""
+"""The rate that a machine's bandwidth and arithmetic allow a dense transformer."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,6 +6,10 @@ from typing import Any
 from benchmarks.workloads import Workload
 
 BYTES_PER_VALUE = 2
+QUANTISED_BITS = {"int8": (8.5, 8.5), "int4": (5, 8.5)}
+"""Of a weight in a layer, and of one in the head."""
+INT8_SPEED_UP = 2
+"""An instruction multiplies twice as many int8 values as bf16 ones."""
 
 
 @dataclass(frozen=True)
@@ -13,7 +17,7 @@ class Machine:
     read_bytes_per_second: float
     flops: float
 
-    def seconds(self, *, values_read: int, multiply_adds: int) -> float:
+    def seconds(self, *, values_read: float, multiply_adds: float) -> float:
         """Reading and computing can overlap, so the slower of the two sets the time."""
         return max(
             values_read * BYTES_PER_VALUE / self.read_bytes_per_second,
@@ -57,17 +61,23 @@ class ModelShape:
         return (self.layer_weights + tables * self.head_weights) * BYTES_PER_VALUE
 
 
-def tokens_per_second_limit(workload: Workload, model: ModelShape, machine: Machine) -> float:
+def tokens_per_second_limit(
+    workload: Workload, model: ModelShape, machine: Machine, quantize: str | None = None
+) -> float:
     """The rate of an engine that does only matrix products and attention, each at full speed.
 
     It takes all prompts in one pass and then one pass a token, and it computes and reads
     whatever sequences have in common once.
     """
+    layer_bits, head_bits = QUANTISED_BITS[quantize] if quantize else (16, 16)
+    weight_values = (layer_bits * model.layer_weights + head_bits * model.head_weights) / 16
+    window = workload.window_tokens or workload.context_tokens
 
     def one_pass(*, rows: int, logit_rows: int, cached_tokens: int, pairs: int) -> float:
+        multiply_adds = rows * model.layer_weights + logit_rows * model.head_weights
         products = machine.seconds(
-            values_read=model.layer_weights + model.head_weights,
-            multiply_adds=rows * model.layer_weights + logit_rows * model.head_weights,
+            values_read=weight_values,
+            multiply_adds=multiply_adds / (INT8_SPEED_UP if quantize else 1),
         )
         attention = machine.seconds(
             values_read=cached_tokens * model.cached_per_token,
@@ -76,23 +86,24 @@ def tokens_per_second_limit(workload: Workload, model: ModelShape, machine: Mach
         return products + attention
 
     distinct_prompt_tokens = workload.shared_tokens + workload.requests * workload.own_tokens
-    shared_pairs = _causal_pairs(workload.shared_tokens)
-    own_pairs = _causal_pairs(workload.prompt_tokens) - shared_pairs
+    shared_pairs = _causal_pairs(workload.shared_tokens, window)
+    own_pairs = _causal_pairs(workload.prompt_tokens, window) - shared_pairs
     seconds = one_pass(
         rows=distinct_prompt_tokens,
-        logit_rows=workload.requests,
+        logit_rows=distinct_prompt_tokens if workload.scores_prompt else workload.requests,
         cached_tokens=distinct_prompt_tokens,
         pairs=shared_pairs + workload.requests * own_pairs,
     )
     for produced in range(1, workload.output_tokens):
+        pairs = workload.sequences * min(workload.prompt_tokens + produced, window)
         seconds += one_pass(
             rows=workload.sequences,
             logit_rows=workload.sequences,
-            cached_tokens=distinct_prompt_tokens + workload.sequences * produced,
-            pairs=workload.sequences * (workload.prompt_tokens + produced),
+            cached_tokens=min(distinct_prompt_tokens + workload.sequences * produced, pairs),
+            pairs=pairs,
         )
     return workload.counted_tokens / seconds
 
 
-def _causal_pairs(tokens: int) -> int:
-    return tokens * (tokens + 1) // 2
+def _causal_pairs(tokens: int, window: int) -> int:
+    return sum(min(seen, window) for seen in range(1, tokens + 1))

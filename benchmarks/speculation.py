@@ -1,4 +1,4 @@
-"""Times speculation and constraints on real text: `python -m benchmarks.speculation`.
+"""Times speculation on real text: `python -m benchmarks.speculation`.
 
 Each case runs beside its control, in alternating order, since a machine's speed drifts. Rates are
 output tokens a second with the prefill included, and ratios are medians over those pairs.
@@ -9,21 +9,18 @@ import os
 import statistics
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import anyio
 
 import callboard
-from benchmarks.cpu.engines.llama_cpp import LlamaCpp
-from benchmarks.cpu.settings import Settings
-from benchmarks.markdown import cell, table
+from benchmarks.markdown import table
 from benchmarks.measurement import Measurement
-from benchmarks.speculation_texts import ARTICLE_SCHEMA, CHAT, QUOTING
+from benchmarks.speculation_texts import CHAT, QUOTING
 from benchmarks.streaming import stream_all
-from benchmarks.workloads import Workload
 
-SUITES = ("quoting", "chat", "batch", "schema", "draft")
+SUITES = ("quoting", "chat", "batch", "draft")
 
 
 @dataclass(frozen=True)
@@ -31,8 +28,6 @@ class Case:
     name: str
     prompts: list[str]
     options: dict[str, Any]
-    constraint: dict[str, Any] = field(default_factory=dict)
-    """If there is one, it is what the control lacks. Otherwise that is speculation."""
 
 
 def cases_of(suite: str) -> Iterator[Case]:
@@ -48,8 +43,6 @@ def cases_of(suite: str) -> Iterator[Case]:
     elif suite == "batch":
         yield Case("32 chats, sampled", CHAT, full)
         yield Case("32 chats, greedy", CHAT, full | {"temperature": 0})
-    elif suite == "schema":
-        yield Case("32 under a schema", CHAT, full, {"json_schema": ARTICLE_SCHEMA})
     else:
         yield Case("draft model, greedy", CHAT[:1], sampled | {"temperature": 0})
         yield Case("draft model, sampled", CHAT[5:6], sampled)
@@ -65,7 +58,7 @@ async def open_pair(
         callboard.open_runtime(model, speculate=speculate, **settings) as drafting,
     ):
         for runtime in (plain, drafting):
-            await runtime.generate("Warm up.", max_tokens=8, json_object=True)
+            await runtime.generate("Warm up.", max_tokens=8)
         yield plain, drafting
 
 
@@ -74,68 +67,29 @@ def rate(measurement: Measurement) -> float:
 
 
 async def compare(
-    case: Case,
-    plain: callboard.Runtime,
-    drafting: callboard.Runtime,
-    peer: LlamaCpp | None,
-    repeats: int,
+    case: Case, plain: callboard.Runtime, drafting: callboard.Runtime, repeats: int
 ) -> list[str]:
     prompts = [await plain.tokenize([{"role": "user", "content": text}]) for text in case.prompts]
+    requests = [(prompt, {**case.options, "seed": seed}) for seed, prompt in enumerate(prompts)]
     controls: list[float] = []
     trials: list[float] = []
-    peers: list[float] = []
-    # Drafts are kept out of a constraint's cost: JSON repeats itself, and they would hide it.
-    sides = [
-        (plain, {}, controls),
-        (plain if case.constraint else drafting, case.constraint, trials),
-    ]
     for repeat in range(repeats):
-        for runtime, constraint, rates in sides[:: -1 if repeat % 2 else 1]:
-            requests = [
-                (p, {**case.options, **constraint, "seed": i}) for i, p in enumerate(prompts)
-            ]
+        for runtime, rates in [(plain, controls), (drafting, trials)][:: -1 if repeat % 2 else 1]:
             measurement = await stream_all(runtime, requests)
             rates.append(rate(measurement))
-        if peer:
-            workload = Workload(case.name, 1, len(prompts[0]), measurement.output_lengths[0])
-            if not peers:
-                peer.warm_up(workload)
-            peers.append(rate(peer.run(workload, prompts)))
+    ratios = (trial / control for trial, control in zip(trials, controls, strict=True))
     return [
         case.name,
         f"{sum(map(len, prompts))} / {sum(measurement.output_lengths)}",
-        *(cell(statistics.median(rates), "{:.0f}") for rates in (controls, trials)),
-        cell(median_ratio(trials, controls), "{:.3f}"),
-        cell(statistics.median(peers) if peers else None, "{:.0f}"),
-        cell(median_ratio(trials, peers) if peers else None, "{:.2f}"),
+        *(f"{statistics.median(rates):.0f}" for rates in (controls, trials)),
+        f"{statistics.median(ratios):.3f}",
     ]
-
-
-def median_ratio(these: list[float], those: list[float]) -> float:
-    return statistics.median(this / that for this, that in zip(these, those, strict=True))
-
-
-def llama_cpp(arguments: argparse.Namespace, model: callboard.Model) -> LlamaCpp:
-    return LlamaCpp(
-        Settings(
-            model_folder=arguments.model,
-            vocabulary_size=model.info.vocab_size,
-            context_tokens=model.info.context_length,
-            threads=arguments.threads,
-            loop=arguments.loop,
-            llama_bench=arguments.llama_bench,
-            gguf=arguments.gguf,
-            vllm_python=None,
-            vllm_eager=False,
-        )
-    )
 
 
 async def run(arguments: argparse.Namespace) -> None:
     model = callboard.load_model(arguments.model, device="cpu")
     rows = []
     for suite in arguments.suites:
-        peer = llama_cpp(arguments, model) if suite == "quoting" and arguments.gguf else None
         if suite == "draft":
             target = callboard.load_model(arguments.target, device="cpu")
             opening = open_pair(target, model, arguments.threads)
@@ -143,8 +97,8 @@ async def run(arguments: argparse.Namespace) -> None:
             opening = open_pair(model, True, arguments.threads)
         async with opening as runtimes:
             for case in cases_of(suite):
-                rows.append(await compare(case, *runtimes, peer, arguments.repeats))
-    header = ["Case", "Tokens in / out", "Without", "With", "Ratio", "llama.cpp", "Ratio to it"]
+                rows.append(await compare(case, *runtimes, arguments.repeats))
+    header = ["Case", "Tokens in / out", "Without", "With", "Ratio"]
     print(table(header, rows))
 
 
@@ -160,11 +114,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--loop", choices=("trio", "asyncio"), default="trio")
-    parser.add_argument("--llama-bench", help="the path of llama-batched-bench")
-    parser.add_argument("--gguf", help="--model as a GGUF file, for llama.cpp")
     arguments = parser.parse_args()
-    if bool(arguments.llama_bench) != bool(arguments.gguf):
-        parser.error("--llama-bench and --gguf go together")
     anyio.run(run, arguments, backend=arguments.loop)
 
 

@@ -58,25 +58,3 @@ _REQUESTS = [
     "I have to give a short talk on {}. What should I say?",
 ]
 CHAT = [request.format(topic) for topic in _TOPICS for request in _REQUESTS]
-
-ARTICLE_SCHEMA = {
-    "type": "object",
-    "properties": {
-        "title": {"type": "string", "maxLength": 40},
-        "level": {"enum": ["beginner", "intermediate", "expert"]},
-        "minutes": {"type": "integer", "minimum": 1, "maximum": 90},
-        # More than a timed run can finish, so that it does as many tokens as its control.
-        "points": {
-            "type": "array",
-            "minItems": 20,
-            "items": {
-                "type": "object",
-                "properties": {"text": {"type": "string"}, "certain": {"type": "boolean"}},
-                "required": ["text", "certain"],
-                "additionalProperties": False,
-            },
-        },
-    },
-    "required": ["title", "level", "minutes", "points"],
-    "additionalProperties": False,
-}

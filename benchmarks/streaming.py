@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,14 +10,14 @@ import anyio
 import callboard
 from benchmarks.measurement import Measurement, Timeline
 from benchmarks.traffic import Visit
-from benchmarks.workloads import Workload
+from benchmarks.workloads import SCHEMA, Workload
 
 Request = tuple[list[int], dict[str, Any]]
 """A prompt's token ids and its options."""
 
 
 def requests_for(workload: Workload, prompts: Sequence[list[int]]) -> list[Request]:
-    options = {
+    options: dict[str, Any] = {
         "ignore_eos": True,
         "n": workload.choices,
         "temperature": workload.temperature,
@@ -27,10 +26,17 @@ def requests_for(workload: Workload, prompts: Sequence[list[int]]) -> list[Reque
         "top_k": 0,
         "repetition_penalty": 1.0,
     }
+    if workload.scores_prompt:
+        options["prompt_logprobs_from"] = 0
+    if workload.constrained:
+        options["json_schema"] = SCHEMA
+    if workload.window_tokens:
+        options["window"] = callboard.SinkWindow(sinks=4, budget=workload.window_tokens)
+    lengths = [visit.output_tokens // workload.turns for visit in workload.visits]
     # Choice i draws from seed + i, so the seeds are spaced to keep every stream apart.
     return [
-        (prompt, {**options, "max_tokens": visit.output_tokens, "seed": number * workload.choices})
-        for number, (prompt, visit) in enumerate(zip(prompts, itertools.cycle(workload.visits)))
+        (prompt, {**options, "max_tokens": length, "seed": number * workload.choices})
+        for number, (prompt, length) in enumerate(zip(prompts, lengths, strict=True))
     ]
 
 
@@ -45,9 +51,14 @@ async def stream_all(
             await anyio.sleep(timeline.seconds_until(visit))
         async with runtime.stream(prompt, **options) as request:
             async for event in request:
-                if isinstance(event, callboard.Delta) and timeline.record(
-                    (number, event.index), len(event.token_ids), visit
-                ):
+                if not isinstance(event, callboard.Delta):
+                    continue
+                sequence = number, event.index
+                if event.prompt_logprobs:
+                    timeline.record_scores(event.prompt_logprobs)
+                if "json_schema" in options:
+                    timeline.constrained_texts[sequence] += event.text
+                if timeline.record(sequence, len(event.token_ids), visit):
                     return
 
     timeline = Timeline()

@@ -1,36 +1,23 @@
-"""Scoring, and reading far past the context with a window: `python -m benchmarks.window`.
-
-The text is Python's language reference, and then the docstrings of its standard modules.
-"""
+"""Reading far past the context with a window: `python -m benchmarks.window`."""
 
 import argparse
-import ast
 import math
 import random
 import statistics
 import time
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import anyio
 import psutil
 
 import callboard
-from benchmarks.host import beside, median_seconds
+from benchmarks.host import beside
 from benchmarks.markdown import table
+from benchmarks.prose import real_text
 
 WINDOWS = {"4 sinks": callboard.SinkWindow(4, 1024), "no sinks": callboard.SinkWindow(0, 1024)}
 STRETCH = 5000
-
-
-def real_text() -> str:
-    modules = sorted(Path(ast.__file__).parent.glob("[a-z]*.py"))
-    docstrings = [ast.get_docstring(ast.parse(path.read_bytes())) or "" for path in modules]
-    # Topics quote each other, and a repeated paragraph would flatter the model.
-    paragraphs = (part for text in [*topics.values(), *docstrings] for part in text.split("\n\n"))
-    return "\n\n".join(dict.fromkeys(paragraphs))
 
 
 def perplexity(logprobs: Sequence[float]) -> float:
@@ -46,17 +33,6 @@ async def score(
     """The logprob of each token after the one at `first`."""
     result = await runtime.generate(ids, max_tokens=0, prompt_logprobs_from=first, window=window)
     return [logprob for logprob in result.prompt_logprobs or () if logprob is not None]
-
-
-async def scoring_cost(runtime: callboard.Runtime, ids: list[int]) -> None:
-    for length in 256, 2048:
-        prefill, scoring = partial(runtime.generate, max_tokens=1), partial(score, runtime)
-        ratios = [
-            await median_seconds(partial(scoring, ids[:length]), 1)
-            / await median_seconds(partial(prefill, ids[:length]), 1)
-            for _ in range(3)
-        ]
-        print(f"Scoring {length} tokens takes {statistics.median(ratios):.2f} times their prefill.")
 
 
 async def read(
@@ -126,7 +102,6 @@ async def main(arguments: argparse.Namespace) -> None:
         arguments.model, prefix_cache=False, speculate=False
     ) as runtime:
         ids = (await runtime.tokenize(real_text()))[: arguments.tokens]
-        await scoring_cost(runtime, ids)
         runs = {name: await read(runtime, ids, window) for name, window in WINDOWS.items()}
         header = ["Perplexity", "Tokens/s", "Seconds a tenth", "Pages held", "Resident MiB"]
         rows = [[name, *figures] for name, (_, figures) in runs.items()]

@@ -2,8 +2,33 @@
 
 import random
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Literal
 
 from benchmarks.traffic import Visit, poisson_visits
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "title": {"type": "string", "maxLength": 40},
+        "level": {"enum": ["beginner", "intermediate", "expert"]},
+        "minutes": {"type": "integer", "minimum": 1, "maximum": 90},
+        # More than a timed run can finish, so that it runs to its length.
+        "points": {
+            "type": "array",
+            "minItems": 20,
+            "items": {
+                "type": "object",
+                "properties": {"text": {"type": "string"}, "certain": {"type": "boolean"}},
+                "required": ["text", "certain"],
+                "additionalProperties": False,
+            },
+        },
+    },
+    "required": ["title", "level", "minutes", "points"],
+    "additionalProperties": False,
+}
+SCHEMA_OPENING = '{"title":"'
 
 
 @dataclass(frozen=True)
@@ -24,6 +49,14 @@ class Workload:
     """Whether the rate is of prompt tokens and not of output tokens."""
     arrivals_per_second: float | None = None
     """If given, requests arrive at random, the lengths are medians, and some are cancelled."""
+    text: Literal["random", "prose", "quotation"] = "random"
+    """What prompts are: random ids, passages of real text, or requests to quote such passages."""
+    scores_prompt: bool = False
+    constrained: bool = False
+    """Whether the output follows `SCHEMA`."""
+    window_tokens: int | None = None
+    turns: int = 1
+    """Above one, a request is a conversation, whose turns share its prompt and output equally."""
 
     @property
     def visits(self) -> list[Visit]:
@@ -49,6 +82,16 @@ class Workload:
         if self.counts_prompt:
             return self.requests * self.prompt_tokens
         return self.choices * sum(visit.read_tokens for visit in self.visits)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is no more than sequences that start together and draw tokens."""
+        extras = self.arrivals_per_second, self.scores_prompt, self.constrained, self.window_tokens
+        return self.top_p == 1 and self.turns == 1 and not any(extras)
+
+    def split_into_turns(self, prompt: list[int]) -> list[list[int]]:
+        ends = [len(prompt) * turn // self.turns for turn in range(self.turns + 1)]
+        return [prompt[start:end] for start, end in pairwise(ends)]
 
     def shortened(self) -> "Workload":
         """The same batch width and sampling on few tokens, to warm an engine up."""

@@ -4,10 +4,8 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from benchmarks.cpu.limits import measure_machine
-from benchmarks.cpu.memory import bare_import_bytes
+from benchmarks.cpu.engines import INTERFACES, PEERS
 from benchmarks.cpu.results import EngineResults, Results
-from benchmarks.cpu.settings import Settings
 from benchmarks.cpu.worker_handle import WorkerFailed, WorkerHandle
 from benchmarks.workloads import Workload
 
@@ -19,13 +17,15 @@ SLOW_START_SECONDS = 15.0
 """No peer repeats a start that took longer than this."""
 
 
-def run_contest(results: Results, settings: Settings, *, time_startup: bool) -> None:
-    """Fill in `results`. An engine that fails drops out, and the others go on."""
-    results.machine_samples.append(measure_machine(settings.threads))
+def run_contest(results: Results, *, time_startup: bool = False) -> Iterator[Workload]:
+    """Fill in `results`, and yield each workload once it is done and all engines are stopped.
+
+    An engine that fails drops out, and the others go on.
+    """
     with contextlib.ExitStack() as stack:
         workers = []
         for name, engine in results.engines.items():
-            worker = stack.enter_context(contextlib.closing(WorkerHandle(name, settings)))
+            worker = stack.enter_context(contextlib.closing(WorkerHandle(name, results.settings)))
             with _noting_failure(engine):
                 first_start = worker.seconds_to_first_token()
                 _progress(f"{name} started in {first_start:.1f} s")
@@ -33,23 +33,19 @@ def run_contest(results: Results, settings: Settings, *, time_startup: bool) -> 
                 engine.first_token_peak_bytes = worker.peak_bytes()
                 workers.append(worker)
                 if time_startup:
-                    engine.startup_seconds = _time_starts(name, settings, first_start, results)
+                    engine.startup_seconds = _time_starts(name, first_start, results)
         for workload in results.workloads:
             _run_workload(workload, workers, results)
-            results.machine_samples.append(measure_machine(settings.threads))
-    if "callboard" in results.engines:
-        results.bare_import_bytes = bare_import_bytes()
+            yield workload
 
 
-def _time_starts(
-    name: str, settings: Settings, first_start: float, results: Results
-) -> list[float]:
+def _time_starts(name: str, first_start: float, results: Results) -> list[float]:
     """The first start fills the caches of files and kernels, so it counts only as a last resort."""
-    if name != "callboard" and first_start > SLOW_START_SECONDS:
+    if name in PEERS and first_start > SLOW_START_SECONDS:
         return [first_start]
     starts = []
     for _ in range(results.repeats):
-        with contextlib.closing(WorkerHandle(name, settings)) as worker:
+        with contextlib.closing(WorkerHandle(name, results.settings)) as worker:
             starts.append(worker.seconds_to_first_token())
     return starts
 
@@ -63,6 +59,7 @@ def _run_workload(workload: Workload, workers: list[WorkerHandle], results: Resu
                 continue
             with _noting_failure(engine):
                 if repeat == 0 and not worker.prepare(workload):
+                    engine.unsupported.append(workload.name)
                     continue
                 run = worker.run(workload, seed=repeat)
                 engine.runs.setdefault(workload.name, []).append(run)
@@ -85,11 +82,11 @@ def _is_worth_repeating(name: str, workload: Workload, results: Results) -> bool
     }
     if name not in first_runs:
         return False
-    if name == "callboard":
+    if name in INTERFACES:
         return True
     if name == "transformers" and first_runs[name] > SLOW_RUN_SECONDS:
         return False
-    fastest_peer = min(seconds for other, seconds in first_runs.items() if other != "callboard")
+    fastest_peer = min(seconds for other, seconds in first_runs.items() if other in PEERS)
     return first_runs[name] < FAR_BEHIND * fastest_peer
 
 

@@ -2,6 +2,7 @@
 
 import statistics
 
+from benchmarks.cpu.engines import PEERS
 from benchmarks.cpu.results import EngineResults, Results
 from benchmarks.markdown import cell, table
 from benchmarks.roofline import tokens_per_second_limit
@@ -13,39 +14,43 @@ MILLISECOND = 1e-3
 
 def report(results: Results) -> str:
     sections = [_heading(results)]
-    if at_once := [each for each in results.workloads if not each.arrivals_per_second]:
+    if results.at_once:
         sections += [
             "Tokens a second: output tokens with prefill included, or prompt tokens for `prefill`.",
-            _throughput(results, at_once),
+            _throughput(results),
             "Milliseconds to the first token / median gap between tokens / p99 gap.",
-            _latency(results, at_once),
+            _latency(results),
         ]
-    if arriving := [each for each in results.workloads if each.arrivals_per_second]:
+    if results.arriving:
         sections += [
             "Poisson arrivals with mixed lengths and cancels. Times are in milliseconds.",
-            _under_load(results, arriving),
+            _under_load(results),
         ]
     sections += ["Start-up and peak resident memory.", _footprint(results), _notes(results)]
     return "\n\n".join(sections)
 
 
 def _heading(results: Results) -> str:
+    return f"{results.model} in bf16 on {machine_sentences(results)}"
+
+
+def machine_sentences(results: Results) -> str:
     machine = results.machine
     slowest_reads = min(sample.read_bytes_per_second for sample in results.machine_samples)
     return (
-        f"{results.model} in bf16 on {results.threads} threads of {results.processor}, "
+        f"{results.settings.threads} threads of {results.processor}, "
         f"median of {results.repeats}. The limits come from the best rates of this run: "
         f"{machine.flops / 1e9:,.0f} GFLOP/s and {machine.read_bytes_per_second / 1e9:.0f} GB/s "
         f"of reads (down to {slowest_reads / 1e9:.0f} at times)."
     )
 
 
-def _throughput(results: Results, workloads: list[Workload]) -> str:
+def _throughput(results: Results) -> str:
     def row(workload: Workload) -> list[str]:
         rates = {name: each.tokens_per_second(workload) for name, each in results.engines.items()}
         limit = tokens_per_second_limit(workload, results.shape, results.machine)
         ours = rates.get("callboard")
-        peers = [rate for name, rate in rates.items() if rate and name != "callboard"]
+        peers = [rate for name, rate in rates.items() if rate and name in PEERS]
         return [
             f"`{workload.name}`",
             *(cell(rate, "{:,.0f}") for rate in [*rates.values(), limit]),
@@ -54,10 +59,10 @@ def _throughput(results: Results, workloads: list[Workload]) -> str:
         ]
 
     header = ["Workload", *results.engines, "Limit", "To fastest peer", "Of limit"]
-    return table(header, map(row, workloads))
+    return table(header, map(row, results.at_once))
 
 
-def _latency(results: Results, workloads: list[Workload]) -> str:
+def _latency(results: Results) -> str:
     def figures(engine: EngineResults, workload: Workload) -> str:
         templates = {"first_token": "{:,.0f}", "median_gap": "{:,.1f}", "p99_gap": "{:,.1f}"}
         cells = [
@@ -68,12 +73,12 @@ def _latency(results: Results, workloads: list[Workload]) -> str:
 
     rows = [
         [f"`{workload.name}`", *(figures(engine, workload) for engine in results.engines.values())]
-        for workload in workloads
+        for workload in results.at_once
     ]
     return table(["Workload", *results.engines], rows)
 
 
-def _under_load(results: Results, workloads: list[Workload]) -> str:
+def _under_load(results: Results) -> str:
     figures = {
         "First token": "first_token",
         "p99 first token": "p99_first_token",
@@ -86,7 +91,7 @@ def _under_load(results: Results, workloads: list[Workload]) -> str:
             *(cell(engine.median(workload, f), "{:,.1f}", MILLISECOND) for f in figures.values()),
             cell(engine.tokens_per_second(workload), "{:,.0f}"),
         ]
-        for workload in workloads
+        for workload in results.arriving
         for name, engine in results.engines.items()
         if workload.name in engine.runs
     ]

@@ -1,6 +1,8 @@
 """What every worker is told about the run."""
 
-from dataclasses import dataclass
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -9,9 +11,13 @@ class Settings:
     vocabulary_size: int
     context_tokens: int
     """Enough for the longest sequence of the run."""
-    threads: int
-    loop: str
-    llama_bench: str | None
-    gguf: str | None
-    vllm_python: str | None
-    vllm_eager: bool
+    threads: int = field(default_factory=lambda: len(os.sched_getaffinity(0)))
+    speculate: bool = False
+    """Random prompts make a model loop, which flatters speculation."""
+    quantize: str | None = None
+    adapter_folders: Sequence[str] = ()
+    """Requests take these in turn."""
+    llama_bench: str | None = None
+    gguf: str | None = None
+    vllm_python: str | None = None
+    vllm_eager: bool = False

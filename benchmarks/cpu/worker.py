@@ -24,9 +24,8 @@ def answer(engine: Engine, command: dict[str, Any]) -> Any:
             if supported := engine.supports(workload):
                 engine.warm_up(workload)
             return supported
-        case {"action": "run", "workload": fields, "seed": seed}:
+        case {"action": "run", "workload": fields, "prompts": prompts}:
             workload = Workload(**fields)
-            prompts = workload.prompts(engine.settings.vocabulary_size, seed)
             measurement = engine.run(workload, prompts)
             measurement.check(workload)
             return asdict(measurement)

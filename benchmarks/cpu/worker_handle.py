@@ -17,6 +17,7 @@ from typing import Any
 
 from benchmarks.cpu.settings import Settings
 from benchmarks.measurement import Measurement
+from benchmarks.prose import prose_prompts
 from benchmarks.workloads import STARTUP, Workload
 
 REPOSITORY = Path(__file__).resolve().parents[2]
@@ -30,7 +31,7 @@ class WorkerFailed(Exception):
 
 class WorkerHandle:
     def __init__(self, engine: str, settings: Settings) -> None:
-        self.engine = engine
+        self.engine, self._settings = engine, settings
         python = settings.vllm_python if engine == "vllm" else sys.executable
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - `close` closes it
         self._started = time.perf_counter()
@@ -60,7 +61,11 @@ class WorkerHandle:
         return self._ask(action="prepare", workload=asdict(workload))
 
     def run(self, workload: Workload, seed: int) -> Measurement:
-        return Measurement(**self._ask(action="run", workload=asdict(workload), seed=seed))
+        if workload.text == "random":
+            prompts = workload.prompts(self._settings.vocabulary_size, seed)
+        else:
+            prompts = prose_prompts(workload, self._settings.model_folder, seed)
+        return Measurement(**self._ask(action="run", workload=asdict(workload), prompts=prompts))
 
     def close(self) -> None:
         self._signal(signal.SIGCONT)

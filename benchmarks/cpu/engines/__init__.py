@@ -8,11 +8,22 @@ from benchmarks.measurement import Measurement
 from benchmarks.workloads import Workload
 
 ENGINES = {
-    "callboard": "benchmarks.cpu.engines.callboard:Callboard",
+    "callboard": "benchmarks.cpu.engines.callboard:OnTrio",
+    "callboard-asyncio": "benchmarks.cpu.engines.callboard:OnAsyncio",
+    "callboard-http": "benchmarks.cpu.engines.callboard_commands:OverHttp",
+    "callboard-batch": "benchmarks.cpu.engines.callboard_commands:ThroughFiles",
     "transformers": "benchmarks.cpu.engines.transformers:Transformers",
     "llama.cpp": "benchmarks.cpu.engines.llama_cpp:LlamaCpp",
     "vllm": "benchmarks.cpu.engines.vllm:Vllm",
 }
+INTERFACES = {
+    "callboard": "trio",
+    "callboard-asyncio": "asyncio",
+    "callboard-http": "HTTP",
+    "callboard-batch": "batch",
+}
+PEERS = {"transformers": "transformers", "llama.cpp": "llama.cpp", "vllm": "vLLM"}
+"""The engines that are callboard and those that are not, with their names in a report."""
 
 WARM_UP_SEED = -1
 

@@ -37,8 +37,8 @@ class LlamaCpp(Engine):
         return Path(str(self.settings.gguf)).name
 
     def supports(self, workload: Workload) -> bool:
-        # Without sampling, a row with top-p would only repeat another.
-        return workload.top_p == 1 and not workload.arrivals_per_second
+        # The program only decodes, so such a row would repeat a plain one.
+        return workload.is_plain
 
     def warm_up(self, workload: Workload) -> None:
         """Choose the flags by a short trial of each. The program warms itself up."""

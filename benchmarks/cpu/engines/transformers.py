@@ -1,5 +1,7 @@
 """transformers' `generate` in bf16, with all requests in one batch."""
 
+from dataclasses import replace
+
 import torch
 import transformers
 
@@ -23,7 +25,7 @@ class Transformers(Engine):
         return transformers.__version__
 
     def supports(self, workload: Workload) -> bool:
-        return not workload.arrivals_per_second
+        return replace(workload, top_p=1.0).is_plain
 
     @torch.inference_mode()
     def run(self, workload: Workload, prompts: list[list[int]]) -> Measurement:
