@@ -6,8 +6,8 @@ from typing import Any
 from benchmarks.workloads import Workload
 
 BYTES_PER_VALUE = 2
-QUANTISED_BITS = {"int8": (8.5, 8.5), "int4": (5, 8.5)}
-"""Of a weight in a layer, and of one in the head."""
+WEIGHT_BITS = {None: (12, 12), "int8": (8.5, 8.5), "int4": (5, 8.5)}
+"""In a layer and in the head, by `quantize`. On a CPU, bf16 weights are packed without loss."""
 INT8_SPEED_UP = 2
 """An instruction multiplies twice as many int8 values as bf16 ones."""
 
@@ -69,7 +69,7 @@ def tokens_per_second_limit(
     It takes all prompts in one pass and then one pass a token, and it computes and reads
     whatever sequences have in common once.
     """
-    layer_bits, head_bits = QUANTISED_BITS[quantize] if quantize else (16, 16)
+    layer_bits, head_bits = WEIGHT_BITS[quantize]
     weight_values = (layer_bits * model.layer_weights + head_bits * model.head_weights) / 16
     window = workload.window_tokens or workload.context_tokens
 

@@ -87,8 +87,9 @@ def test_a_run_that_did_less_is_refused(feature, done, short):
 def test_the_limit_of_one_request_follows_the_bits_of_its_weights():
     solo = Workload("solo", requests=1, own_tokens=1, output_tokens=9)
     whole, int8 = (tokens_per_second_limit(solo, SHAPE, MACHINE, each) for each in (None, "int8"))
-    assert whole == pytest.approx(MACHINE.read_bytes_per_second / SHAPE.weight_bytes, rel=1e-3)
-    assert int8 / whole == pytest.approx(16 / 8.5, rel=1e-3)
+    packed_bytes = SHAPE.weight_bytes * 12 / 16
+    assert whole == pytest.approx(MACHINE.read_bytes_per_second / packed_bytes, rel=1e-3)
+    assert int8 / whole == pytest.approx(12 / 8.5, rel=1e-3)
 
 
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)

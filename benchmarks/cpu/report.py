@@ -41,7 +41,7 @@ def machine_sentences(results: Results) -> str:
         f"{results.settings.threads} threads of {results.processor}, "
         f"median of {results.repeats}. The limits come from the best rates of this run: "
         f"{machine.flops / 1e9:,.0f} GFLOP/s and {machine.read_bytes_per_second / 1e9:.0f} GB/s "
-        f"of reads (down to {slowest_reads / 1e9:.0f} at times)."
+        f"of reads (down to {slowest_reads / 1e9:.0f} at times), with a bf16 weight in 12 bits."
     )
 
 

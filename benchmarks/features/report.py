@@ -18,6 +18,7 @@ NOTES = """\
 - vLLM does not compile a model that has adapters on a CPU.
 - HTTP and vLLM have no sessions, so their clients send all messages again. The chat template's
   tokens come on top of a session's sizes.
+- A batch file has a new process, so its rate includes first uses, such as a first schema's set-up.
 - int8 and int4 are beside llama.cpp's Q8_0 and Q4_0.
 - Speculation quotes a passage, and its limit is that of plain decoding. Random weights make a model
   loop, which flatters it."""
