@@ -1,10 +1,12 @@
 """Time and memory at the usual size of a job, and at ten times it: `python -m benchmarks.growth`.
 
 Each run has a new process. Memory is its resident peak during the job, less what it began with.
+Python's collector seldom walks a small heap whole, so the table also gives growth without its time.
 """
 
 import argparse
 import contextlib
+import gc
 import importlib
 import io
 import json
@@ -17,6 +19,7 @@ import socket
 import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -46,14 +49,21 @@ class Trial:
     work: int = 0
     """How large the job is, where that is not in proportion to `size`."""
     seconds: float = 0
+    collecting: float = 0
+    """How many of the seconds went to the garbage collector."""
     mebibytes: float = 0
 
     @contextlib.contextmanager
     def measured(self) -> Iterator[None]:
         Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
         before, start = _peak_mebibytes(), time.perf_counter()
+        gc.callbacks.append(self._time_collection)
         yield
+        gc.callbacks.remove(self._time_collection)
         self.seconds, self.mebibytes = time.perf_counter() - start, _peak_mebibytes() - before
+
+    def _time_collection(self, phase: str, details: object) -> None:
+        self.collecting += time.perf_counter() * (-1 if phase == "start" else 1)
 
 
 def _peak_mebibytes() -> float:
@@ -156,7 +166,7 @@ async def long_prompt(trial: Trial) -> None:
 
 
 async def batch_file(trial: Trial, resumed: bool = False) -> None:
-    """To resume, it takes the files that the whole run has left, and cuts off a hundredth."""
+    """To resume, it cuts a hundredth off the output of a whole run, which has to come first."""
     source, target = (trial.folder / f"{name}{trial.size}.jsonl" for name in ("in", "out"))
     if resumed:
         os.truncate(target, target.stat().st_size * 99 // 100)
@@ -227,6 +237,7 @@ def row(name: str, small: Trial, large: Trial) -> list[str]:
         f"{(large.work or large.size) / (small.work or small.size):.1f}",
         f"{small.seconds:.2f} → {large.seconds:.2f}",
         f"{large.seconds / small.seconds:.1f}",
+        f"{(large.seconds - large.collecting) / (small.seconds - small.collecting):.1f}",
         f"{small.mebibytes:.1f} → {large.mebibytes:.1f}",
     ]
 
@@ -243,10 +254,11 @@ def main() -> None:
             trials = []
             for size in CASES[name][0] // 10, CASES[name][0]:
                 trial = Trial(size, arguments.loop, arguments.model, Path(folder))
-                with processes.Pool(1) as pool:
-                    trials.append(pool.apply(run_case, (name, trial)))
+                with ProcessPoolExecutor(1, processes) as pool:
+                    trials.append(pool.submit(run_case, name, trial).result())
             rows.append(row(name, *trials))
-    print(table(["Job", "Size", "Times the work", "Seconds", "Times as long", "Peak MiB"], rows))
+    header = ["Job", "Size", "Times the work", "Seconds", "Times as long", "Without GC", "Peak MiB"]
+    print(table(header, rows))
 
 
 if __name__ == "__main__":

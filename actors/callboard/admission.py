@@ -41,7 +41,8 @@ class Ticket:
 def is_quick(prompt: Any, options: Mapping[str, Any]) -> bool:
     """Whether checking this would take the event loop less time than a trip to a thread."""
     short = is_token_ids(prompt) and len(prompt) <= _QUICK_TOKENS
-    return short and options.get("n") in (None, 1) and _SLOW_OPTIONS.isdisjoint(options)
+    one_choice = (n := options.get("n")) is None or (type(n) is int and n == 1)
+    return short and one_choice and _SLOW_OPTIONS.isdisjoint(options)
 
 
 @attrs.frozen

@@ -65,10 +65,9 @@ def integer(low: int, high: int = 2**62) -> Check:
 
 def number(low: float, high: float = math.inf) -> Check:
     def check(value: Any) -> float:
-        if isinstance(value, numbers.Real) and not isinstance(value, bool):
-            real: Any = value
-            if low <= real <= min(high, 1e300):
-                return float(real)
+        is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if is_real and low <= float(value) <= min(high, 1e300):
+            return float(value)
         limit = f" and at most {high:g}" if high < math.inf else ""
         raise Unfit(f"a finite number of at least {low:g}{limit}")
 

@@ -12,7 +12,7 @@ import callboard
 from callboard.cluster import open_cluster, opening
 from callboard.cluster.connection import connection
 from callboard.cluster.replica import Replica
-from tests.cluster.kit import REQUESTS, settled
+from tests.cluster.kit import REQUESTS, STORY, settled
 from tests.mutation import rounds
 from tests.support import assert_clean, bits, count_calls, gather, until
 
@@ -96,6 +96,14 @@ async def follow(cluster, draws, prompt, options, expected):
         assert choice.token_ids == whole.token_ids[: len(choice.token_ids)]
 
 
+async def converse(runtime):
+    async with runtime.session(system=STORY, seed=1) as session:
+        first = await session.send("Hi", max_tokens=6)
+        async with session.fork(seed=2) as fork:
+            turns = await gather(*(each.send("More", max_tokens=6) for each in (session, fork)))
+    return [bits(turn) for turn in (first, *turns)]
+
+
 async def disturb(cluster, draws):
     for _ in range(3):
         for _ in range(draws.randrange(20)):
@@ -120,6 +128,7 @@ async def test_fuzz_the_order_of_messages(tiny_model, decode, prefill):
     cases = [(p, {"max_tokens": 12, "seed": 1, **options}) for p, options in REQUESTS]
     async with callboard.open_runtime(tiny_model, threads=1) as control:
         solos = await gather(*(control.generate(prompt, **options) for prompt, options in cases))
+        conversation = await converse(control)
     async with open_cluster(
         lambda: tiny_model,
         replicas=decode,
@@ -133,6 +142,7 @@ async def test_fuzz_the_order_of_messages(tiny_model, decode, prefill):
                     tasks.start_soon(disturb, cluster, draws)
                     for case, solo in draws.choices([*zip(cases, solos, strict=True)], k=12):
                         tasks.start_soon(follow, cluster, draws, *case, solo)
+                    assert await converse(cluster) == conversation
             await until(lambda: len(cluster.replica_statistics()) == 2)
             await assert_clean(cluster)
             assert not any(link.pages_reserved or link.sequences for link in cluster._fleet.links)

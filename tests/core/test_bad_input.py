@@ -58,6 +58,7 @@ BAD_OPTIONS = [
     {"presence_penalty": math.nan},
     {"seed": 2**64},
     {"n": 0},
+    {"n": np.ones(2)},
     {"n": 10**6},
     {"stop": ""},
     {"stop": [1]},
@@ -80,6 +81,8 @@ BAD_OPTIONS = [
     {"window": (4, 8)},
     {"window": SinkWindow(4, 10_000)},
     {"timeout": math.nan},
+    {"timeout": np.float32("inf")},
+    {"timeout": 10**400},
     {"stream_interval": 0},
     {"truncate_prompt_tokens": 0},
     {"thinking": True},
@@ -95,6 +98,8 @@ async def test_each_is_refused_beside_a_good_request():
         for options in BAD_OPTIONS:
             with pytest.raises(InvalidRequest, match=next(iter(options))):
                 await runtime.generate("x", **options)
+            with pytest.raises(InvalidRequest, match=next(iter(options))):
+                await runtime.generate([1], **options)
         assert runtime.statistics().requests == 1
         await model.step(14)
         assert (await good.result()).text == "a good answer"

@@ -8,6 +8,7 @@ import pytest
 
 import callboard
 from callboard import Delta, Finished, open_runtime
+from callboard.request_actor import RequestActor
 from callboard.testing import ScriptedModel
 from tests.support import assert_clean, deltas_of, read_events, until
 
@@ -241,3 +242,22 @@ async def test_a_timeout_raises_after_the_pending_deltas():
         assert text == caught.value.partial.text
         assert len(text) > 1
         await assert_clean(runtime)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_reader_that_is_cancelled_as_its_last_token_comes_strands_nothing(monkeypatch):
+    """That reader was woken in place of the request's actor."""
+    deliver = RequestActor.deliver
+
+    def deliver_and_cancel(actor, advanced):
+        deliver(actor, advanced)
+        reader.cancel()
+
+    monkeypatch.setattr(RequestActor, "deliver", deliver_and_cancel)
+    model = ScriptedModel("a", manual=True)
+    async with open_runtime(model) as runtime, runtime.stream("x", max_tokens=1) as request:
+        reader = asyncio.create_task(read_events(request))
+        await model.step()
+        assert reader.cancelled()
+        with anyio.fail_after(5):
+            assert (await request.result()).text == "a"

@@ -33,7 +33,7 @@ class Batch:
         return result.stderr
 
     def records(self):
-        return list(map(json.loads, self.target.read_text("utf-8").splitlines()))
+        return list(map(json.loads, filter(None, self.target.read_text("utf-8").splitlines())))
 
     def texts(self):
         return [record.get("text") for record in self.records()]
@@ -163,6 +163,15 @@ def test_lines_may_be_added_but_not_changed(batch):
     assert batch.texts() == [*"ABC"]
 
 
+def test_an_output_that_an_editor_has_saved_can_be_continued(batch):
+    batch.write(*prompts("a", "b"))
+    batch.run()
+    batch.target.write_bytes(batch.target.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    batch.write(*prompts("a", "b", "c"))
+    batch.run()
+    assert (batch.texts(), len(batch.model.prompts)) == ([*"ABC"], 3)
+
+
 @pytest.mark.parametrize("data", [b"notes", b"notes\n", b"\n", b'{"line": 1}', b"\0" * 99])
 def test_another_file_is_never_changed(batch, data):
     batch.write(*prompts("a"))
@@ -237,8 +246,10 @@ def test_fuzz_resumed_output(batch):
             assert "is not the output of this input" in result.stderr, (result.exception, data)
             assert batch.target.read_bytes() == data
         else:
-            assert batch.target.read_bytes().startswith(data[: data.rfind(b"\n") + 1])
-            assert [record["line"] for record in batch.records()] == [1, 2, 3]
+            completed = batch.target.read_bytes()
+            assert completed.startswith(data[: data.rfind(b"\n") + 1])
+            records = map(json.loads, filter(bytes.strip, completed.split(b"\n")))
+            assert [record["line"] for record in records] == [1, 2, 3]
     assert statuses == {0, 1}
 
 

@@ -163,6 +163,13 @@ async def test_an_abort_in_mid_stream_is_an_error_and_never_a_finish(route):
         assert {event["choices"][0]["finish_reason"] for event in events[:-1]} == {None}
 
 
+@pytest.mark.parametrize("stream", [False, True])
+async def test_constraints_that_leave_no_token_are_the_callers_fault(stream):
+    async with serving(ScriptedModel()) as service:
+        response = await service.ask(CHAT, stream=stream, regex="a", allowed_token_ids=[49])
+    assert "no token" in error_of(response, 400)["message"]
+
+
 async def test_health_tells_of_a_failed_engine_until_a_reset():
     model = ScriptedModel()
     async with serving(model, admin_key="admin") as service:

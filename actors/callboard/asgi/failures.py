@@ -10,8 +10,8 @@ from starlette.responses import Response
 
 import callboard
 from callboard.asgi.encoding import json_response
+from callboard_runtime.scheduling.reports import AbortCode
 
-_NUMERICAL = 523
 _RETRY_SOON = {"retry-after": "1"}
 _NAMED_FIELD = re.compile(r"(?:unknown option '|the )?(\w+)")
 
@@ -52,7 +52,7 @@ def failure_of(error: Exception, wire_names: Mapping[str, str] | None = None) ->
         case callboard.Aborted(__cause__=callboard.InvalidRequest() as cause):
             return Failure(400, str(cause), f"aborted_{error.code}")
         case callboard.Aborted():
-            status = 500 if error.code == _NUMERICAL else 503
+            status = 500 if error.code == AbortCode.NUMERICAL else 503
             # OpenAI's clients repeat any 5xx unless they are told not to.
             advice = _RETRY_SOON if error.retryable else {"x-should-retry": "false"}
             return Failure(status, error.reason, f"aborted_{error.code}", headers=advice)

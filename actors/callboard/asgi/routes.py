@@ -5,7 +5,7 @@ import inspect
 import json
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias, get_args
 
 import attrs
 from starlette.requests import Request
@@ -21,11 +21,11 @@ from callboard.asgi.failures import Failure
 from callboard.asgi.fields import Fields
 from callboard.asgi.generation import Generation
 from callboard.asgi.metrics import Metrics
+from callboard.supervisor import PauseMode
 from callboard.wire import options_from_json
 
 SaltFunction: TypeAlias = Callable[[Request], Awaitable[str | None] | str | None]
 
-_PAUSE_MODES: tuple[Literal["keep", "wait", "abort"], ...] = ("keep", "wait", "abort")
 _SHAPE_PROMPTS = ("tools", "thinking", "truncate_prompt_tokens")
 
 
@@ -98,7 +98,7 @@ class Routes:
 
     async def pause(self, exchange: Exchange) -> Response:
         fields = Fields({**exchange.request.query_params, **exchange.body})
-        mode = fields.one_of("mode", *_PAUSE_MODES) or "keep"
+        mode: PauseMode = fields.one_of("mode", *get_args(PauseMode)) or "keep"
         fields.finish()
         try:
             await self.runtime.pause(mode)

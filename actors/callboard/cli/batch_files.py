@@ -86,7 +86,9 @@ def resume(output: BinaryIO, lines: Iterator[Line]) -> tuple[Tally, list[Line]]:
     """
     output.seek(0)
     tally = Tally()
-    while output.read(1):
+    while first := output.read(1):
+        if tally.done and first in b"\r\n":  # An editor may have added blank lines.
+            continue
         start = output.seek(-1, 1)
         line = next(lines, None)
         if line is None:
