@@ -1,1 +1,1 @@
-"""Benchmarks. The modules at this level are shared by the benchmarks of every device."""
+"""Benchmarks. A module at this level is a command, or is shared by several."""

@@ -28,7 +28,11 @@ def draw(results: Results, path: Path) -> None:
     panels = [
         panel
         for panel in (
-            ("Tokens a second (higher is better)", results.at_once, _rate),
+            (
+                "Tokens a second, each group to its own scale\n(higher is better)",
+                results.at_once,
+                _rate,
+            ),
             ("p99 gap under Poisson load\nin ms (lower is better)", results.arriving, _gap),
         )
         if panel[1]

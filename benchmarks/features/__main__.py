@@ -35,15 +35,15 @@ def parse_arguments() -> argparse.Namespace:
         description="Time each feature through each interface, beside the peers on this CPU.",
     )
     add = parser.add_argument
-    filters = {"--models": MODELS, "--features": FEATURES, "--interfaces": ENGINE_OF}
-    for flag, known in filters.items():
-        add(flag, type=names(known), default=list(known), help=",".join(known))
+    add("--models", type=names(MODELS), default=list(MODELS), help=",".join(MODELS))
+    add("--features", type=names(FEATURES), help=",".join(FEATURES))
+    add("--interfaces", type=names(ENGINE_OF), help=",".join(ENGINE_OF))
     add(
         "--in-full",
         type=names(MODELS),
         default=["135M"],
         metavar="MODELS",
-        help="the others get the first interface only, and one start of vLLM (default: 135M)",
+        help="the others get one start of vLLM and, unless asked, trio alone and no int8 (135M)",
     )
     add_contest_options(parser, repeats=1)
     add("--llama-convert", type=program, metavar="PATH", help="runs convert_hf_to_gguf.py")
@@ -68,11 +68,12 @@ def contests_for(name: str, arguments: argparse.Namespace) -> Iterator[Results]:
     checkpoint = files.checkpoint()
     shape = model_shape(checkpoint)
     starts: dict[str, list[str]] = {}
-    for feature in arguments.features:
+    interfaces = arguments.interfaces or (ENGINE_OF if in_full else ["trio"])
+    for feature in arguments.features or [f for f in FEATURES if in_full or f != "int8"]:
         starts.setdefault("plain" if feature in SHARING_A_START else feature, []).append(feature)
     for start, features in starts.items():
         quantize, gguf = start if start in GGUF_TYPES else None, None
-        engines = [ENGINE_OF[each] for each in arguments.interfaces[: None if in_full else 1]]
+        engines = [ENGINE_OF[each] for each in interfaces]
         if arguments.vllm_python and not quantize and (in_full or start == "plain"):
             engines.append("vllm")
         if arguments.llama_bench and (quantize or start == "plain"):
