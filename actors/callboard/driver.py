@@ -4,6 +4,7 @@ import contextlib
 import math
 import queue
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol, TypeAlias, TypeVar
@@ -190,6 +191,8 @@ class ThreadDriver:
                 self._loop.call_soon(self._hand_over, engine.collect())
                 engine.steer()
         except BaseException as error:  # Nothing above this thread would tell the waiters.
+            # Their locals hold the cache, and a restart needs its memory.
+            traceback.clear_frames(error.__traceback__)
             failure = error if isinstance(error, Exception) else RuntimeError(repr(error))
             self._loop.call_soon(self._hand_over, failure)
             self._drop_engine()

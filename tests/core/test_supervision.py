@@ -1,9 +1,12 @@
+import weakref
+
 import anyio
 import pytest
 
 import callboard
 from callboard import Finished, open_runtime
 from callboard.testing import NOT_FINITE, ScriptedModel
+from callboard_runtime.backends.cpu.runner import CpuRunner
 from tests.support import assert_clean, gather, read_events, text_of
 
 pytestmark = pytest.mark.anyio
@@ -85,3 +88,27 @@ async def test_a_failed_start_raises_from_open_runtime():
     with pytest.raises(MemoryError, match="no room"):
         async with open_runtime(model):
             pass
+
+
+async def test_a_failed_tick_lets_go_of_its_cache_before_the_next_is_reserved(
+    tiny_model, monkeypatch
+):
+    tapes, alive_at_opening = [], []
+    opening, collect = CpuRunner.__init__, CpuRunner.collect
+
+    def watched(runner, *arguments):
+        alive_at_opening.append([tape() is not None for tape in tapes])
+        opening(runner, *arguments)
+        tapes.append(weakref.ref(runner._tape))
+
+    def fails_once(runner):
+        tape = runner._tape
+        if len(tapes) == 1:
+            raise OSError(f"injected, with {len(tape.pages)} pages in a local")
+        return collect(runner)
+
+    monkeypatch.setattr(CpuRunner, "__init__", watched)
+    monkeypatch.setattr(CpuRunner, "collect", fails_once)
+    async with open_runtime(tiny_model) as runtime:
+        await runtime.generate([1, 2], max_tokens=2)
+    assert alive_at_opening == [[], [False]]

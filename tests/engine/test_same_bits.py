@@ -61,6 +61,31 @@ async def test_rows_that_read_a_long_prefix_together_give_their_solo_bits(tiny_m
                 assert (choice.token_ids, choice.logprobs) == (solo.token_ids, solo.logprobs)
 
 
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+async def test_packed_weights_lose_nothing_however_a_product_is_cut(tmp_path, monkeypatch):
+    sizes = {"hidden_size": 320, "intermediate_size": 1310, "head_dim": 32}
+    oracle, rng = save_random_checkpoint(tmp_path, **sizes), random.Random(0)
+    with torch.no_grad():
+        for weights in (each.view(-1) for each in oracle.parameters() if each.ndim == 2):
+            places = [0, -1, *rng.sample(range(len(weights)), len(weights) // 200)]
+            weights[places] = torch.tensor(rng.choices([0, -1e-5, 2, -3.5, 1e-30], k=len(places)))
+    oracle.save_pretrained(tmp_path)
+    prompt = [rng.randrange(200) for _ in range(330)]
+
+    async def scores(model, **settings):
+        async with open_runtime(model, **settings) as runtime:
+            result = await runtime.generate(prompt, max_tokens=0, prompt_logprobs_from=0)
+            return result.prompt_logprobs
+
+    packed = callboard.load_model(tmp_path, device="cpu", dtype="bfloat16")
+    monkeypatch.setattr("callboard_runtime.backends.cpu.weights._squeezes_well", lambda _: False)
+    plain = callboard.load_model(tmp_path, device="cpu", dtype="bfloat16")
+    assert packed._network.footprint().weight_bytes < 0.8 * plain._network.footprint().weight_bytes
+    expected = await scores(plain, threads=1)
+    for rows, threads in (1, 2), (7, 1), (18, 3), (19, 2), (95, 5), (200, 2), (330, 3), (330, 4):
+        assert await scores(packed, max_batch_tokens=rows, threads=threads) == expected
+
+
 def sharpen(token_ids, logits):
     return logits * (1 + len(token_ids) % 3)
 

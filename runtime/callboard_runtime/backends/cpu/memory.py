@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from callboard_runtime.backends.cpu.kernels.native import HUGE_PAGE
+
 Array: TypeAlias = npt.NDArray[Any]
 
-_HUGE_PAGE = 2 * 2**20
 _ALIGNMENT = 128
 
 
@@ -33,16 +34,16 @@ class Arena:
     def zeros(self, count: int, dtype: npt.DTypeLike) -> Array:
         size = count * np.dtype(dtype).itemsize
         if size > len(self._rest):
-            self._rest = self._map(round_up(size, _HUGE_PAGE) + self._mapping_bytes)
+            self._rest = self._map(round_up(size, HUGE_PAGE) + self._mapping_bytes)
         array, self._rest = self._rest[:size], self._rest[round_up(size, _ALIGNMENT) :]
         self.bytes_used += size
         return array.view(dtype)
 
     def _map(self, size: int) -> Array:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-        mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=flags)
+        mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=flags)
         if self._huge_pages:
             with contextlib.suppress(AttributeError, OSError):  # Only some kernels have them.
                 mapping.madvise(mmap.MADV_HUGEPAGE)
         whole = np.frombuffer(mapping, np.uint8)
-        return whole[-address(whole) % _HUGE_PAGE :][:size]
+        return whole[-address(whole) % HUGE_PAGE :][:size]

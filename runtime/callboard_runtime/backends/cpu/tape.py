@@ -65,7 +65,13 @@ class Tape:
         self._page_stride = self._layout.page_bytes + _SKEW_BYTES
         self._cache = Arena(mapping_bytes=0).zeros(pages * self._page_stride, np.uint8)
         self.pages = self._cache.reshape(pages, self._page_stride)[:, : self._layout.page_bytes]
-        self._record(Kind.COPY_PAGES, cache=address(self._cache), page_stride=self._page_stride)
+        for kind in (Kind.COMMIT_PAGES, Kind.COPY_PAGES):
+            self._record(
+                kind,
+                cache=address(self._cache),
+                width=len(self._cache),
+                page_stride=self._page_stride,
+            )
         if net := config.delta_net:
             self._slot_stride = len(net.layers) * net.value_heads * 4 * delta_rule.head_floats(net)
             self._slots = recorder.keep(Arena(0).zeros(slots * self._slot_stride, np.uint8))

@@ -11,10 +11,11 @@ import torch
 from callboard_runtime.backends.cpu.kernels.blocks import quantized_words
 from callboard_runtime.backends.cpu.kernels.machine import HAS_BF16_DOT
 from callboard_runtime.backends.cpu.kernels.products import HALF_PANEL
-from callboard_runtime.backends.cpu.kernels.records import CHUNK, LAYOUT, OP
+from callboard_runtime.backends.cpu.kernels.records import LAYOUT, OP
 from callboard_runtime.backends.cpu.kernels.squeeze import (
-    CHUNK_STEPS,
+    FREED,
     SQUEEZED_WORDS,
+    USUAL,
     squeeze,
     unsqueeze,
 )
@@ -51,7 +52,7 @@ class Precision:
 @attrs.frozen(eq=False)
 class Panels:
     words: Array  # [panels, steps, words of a step]; a word is a float32 or two bfloat16s
-    chunks: Array | None
+    patch_edges: Array | None
     patches: Array | None
     bias: Array | None
     outputs: int
@@ -76,7 +77,7 @@ class Panels:
         """As an op's record names them."""
         return {
             "weight": address(self.words),
-            "chunks": address(self.chunks),
+            "patch_edges": address(self.patch_edges),
             "patches": address(self.patches),
             "bias": address(self.bias),
             "layout": address(self.layout),
@@ -105,7 +106,7 @@ class PanelPacker:
         bias = None if matrix.bias is None else torch.from_numpy(matrix.bias[columns])
         if matrix.layout is not None:
             return Linear(_unpack_blocks(matrix, matrix.layout[0], columns), bias)
-        rows = _rows_of(matrix.words if matrix.chunks is None else _expanded(matrix), columns)
+        rows = _rows_of(matrix.words if matrix.patch_edges is None else _expanded(matrix), columns)
         weight = rows if rows.dtype == torch.float16 else rows.view(self._dtype)
         return Linear(weight[:, : matrix.inputs], bias)
 
@@ -163,7 +164,7 @@ class PanelPacker:
     ) -> tuple[Array, Array, Array]:
         steps = sources[0].shape[1]
         words = self.arena.zeros(count * steps * SQUEEZED_WORDS, np.int32).reshape(count, steps, -1)
-        chunks = self.arena.zeros(count * -(-steps // CHUNK_STEPS), CHUNK).reshape(count, -1)
+        edges = self.arena.zeros(count + 1, np.int64)
         panel, used = np.empty((steps, PANEL), np.int32), 0
         # Room for the worst case, of which only what is used is ever committed.
         patches = Arena(0, huge_pages=False).zeros(2 * count * panel.size, np.uint32)
@@ -171,11 +172,11 @@ class PanelPacker:
             if index in (0, count - 1):
                 panel[:] = 0
             _fill(panel, index, sources, columns)
-            places = address(words[index]), address(chunks[index]), address(patches)
-            used = squeeze(address(panel), steps, *places, used)
+            used = squeeze(address(panel), steps, address(words[index]), address(patches), used)
+            edges[index + 1] = used
         kept = self.arena.zeros(used + 1, np.uint32)
         kept[:used] = patches[:used]
-        return words, chunks, kept
+        return words, edges, kept
 
     def _as_steps(self, weights: list[torch.Tensor]) -> list[Array]:
         """What is stored as float16 stays so, although it is computed with as float32."""
@@ -206,7 +207,7 @@ def _expanded(matrix: Panels) -> Array:
     op, (count, steps, _) = np.zeros(1, OP), matrix.words.shape
     for name, value in matrix.fields().items():
         op[name] = value
-    words = np.empty((count, steps, PANEL), np.int32)
+    words = Arena(0).zeros(count * steps * PANEL, np.int32).reshape(count, steps, PANEL)
     for index, panel in enumerate(words):
         unsqueeze(address(op), index, address(panel))
     return words
@@ -236,5 +237,4 @@ def _fill(panel: Array, index: int, sources: list[Array], columns: list[Array]) 
 def _squeezes_well(sources: list[Array]) -> bool:
     """Whether a sample says that few weights would be patches. Pruned matrices are full of them."""
     sample = np.concatenate([source[:: len(source) // 16 + 1] for source in sources])
-    exponents = sample.view(np.uint16) >> 7 & 0xFF
-    return bool(np.mean(exponents + 15 < exponents.max()) < 0.02)
+    return bool(np.mean(sample.view(np.uint16) & FREED != USUAL) < 0.02)

@@ -18,11 +18,10 @@ from callboard_runtime.backends.cpu.kernels.native import (
     pointer,
     size_of,
 )
+from callboard_runtime.backends.cpu.kernels.page_tiles import multiply_keys, multiply_values
 from callboard_runtime.backends.cpu.kernels.tiles import (
     PANEL,
     TILE_ROWS,
-    multiply_keys,
-    multiply_values,
 )
 from callboard_runtime.backends.cpu.kernels.vectors import (
     LANES,

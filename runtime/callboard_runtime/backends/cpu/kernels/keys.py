@@ -9,18 +9,25 @@ import math
 import numpy as np
 
 from callboard_runtime.backends.cpu.kernels.native import (
+    CACHE_LINE,
+    HUGE_PAGE,
     Element,
     Pointer,
     Record,
+    atomic_load,
+    atomic_store,
     inlined,
     kernel,
     pointer,
+    prefetch_to_write,
     size_of,
 )
 from callboard_runtime.backends.cpu.kernels.records import BLOCK
 from callboard_runtime.backends.cpu.kernels.rows import rms_norm
 from callboard_runtime.backends.cpu.kernels.vectors import LANES, load, store
 from callboard_runtime.scheduling.plan import PAGE_SIZE
+
+COMMITS_AT_ONCE = 2
 
 
 @inlined
@@ -71,21 +78,60 @@ def _rotate(target: Pointer, x: Pointer, angles: Pointer, half: int) -> None:
         store(target + (half + i), second * cos + first * sin, left)
 
 
+@inlined
+def _own_page(op: Record, tick: Record, block: Record, head: int) -> int:
+    return head_address(op, tick, block, head, block.position // PAGE_SIZE)
+
+
+@kernel
+def commit_pages(op: Record, tick: Record, unit: int) -> None:
+    """Touch the memory of new pages, and some after it, with a huge page for each unit.
+
+    Under a hypervisor a first touch can take milliseconds. Later in the tick one thread would pay
+    for it while the others wait.
+    """
+    run = COMMITS_AT_ONCE * HUGE_PAGE
+    for index in range(tick.block_count):
+        block = pointer(tick.blocks, BLOCK)[index]
+        if block.position % PAGE_SIZE == 0:
+            start = _own_page(op, tick, block, 0) - op.cache
+            for first in range(start // run * run, start + op.page_stride, run):
+                word = pointer(op.cache + min(first + unit * HUGE_PAGE, op.width - 8), np.int64)
+                atomic_store(word, atomic_load(word))
+
+
 @kernel
 def store_keys(
+    op: Record, tick: Record, index: int, scratch: Pointer, stored: Element, operand: Element
+) -> None:
+    """Prepare a block's queries, and cache its keys and values."""
+    blocks = pointer(tick.blocks, BLOCK)
+    block, following = blocks[index], blocks[min(index + 1, tick.block_count - 1)]
+    per_step, step_bytes = 4 // size_of(stored), 4 * op.value_width
+    key_bytes, slot = op.head_dim * PAGE_SIZE * size_of(stored), following.position % PAGE_SIZE
+    first, last = slot // per_step, (slot + following.count - 1) // per_step
+    for head in range(op.kv_heads):
+        keys = _own_page(op, tick, following, head)
+        for line in range(keys, keys + key_bytes, CACHE_LINE):
+            prefetch_to_write(pointer(line, stored))
+        for line in range(first * step_bytes, (last + 1) * step_bytes, CACHE_LINE):
+            prefetch_to_write(pointer(keys + key_bytes + line, stored))
+        _store_head(op, tick, block, head, scratch, stored, operand)
+
+
+@inlined
+def _store_head(
     op: Record,
     tick: Record,
-    unit: int,
+    block: Record,
+    head: int,
     scratch: Pointer,
     stored: Element,
     operand: Element,
 ) -> None:
-    """Prepare the queries of one KV head, and cache its keys and values."""
-    head, found = split_unit(tick, unit)
-    block = found[0]
     size, group = op.head_dim, op.heads // op.kv_heads
     per_step = 4 // size_of(stored)
-    keys = pointer(head_address(op, tick, block, head, block.position // PAGE_SIZE), stored)
+    keys = pointer(_own_page(op, tick, block, head), stored)
     values, rounded = keys + size * PAGE_SIZE, pointer(scratch, stored)
     for row in range(block.row, block.row + block.count):
         qkv = pointer(op.source, np.float32) + row * op.source_stride

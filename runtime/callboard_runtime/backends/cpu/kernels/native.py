@@ -23,6 +23,7 @@ Element: TypeAlias = Any
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 CACHE_LINE = 64
+HUGE_PAGE = 2 * 2**20
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 
@@ -201,15 +202,23 @@ def copy_bytes(builder: Any, target: Value, source: Value, count: Value) -> None
     cgutils.raw_memmove(builder, *ends, count.integer(builder), 1)
 
 
-def emit_prefetch(builder: Any, address: Any, level: int) -> None:
+def emit_prefetch(builder: Any, address: Any, level: int, to_write: bool = False) -> None:
     line = builder.inttoptr(address, I8.as_pointer())
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(4 - level), I32(1))
+    call(
+        builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(int(to_write)), I32(4 - level), I32(1)
+    )
 
 
 @primitive(types.void)
 def prefetch(builder: Any, address: Value) -> None:
     """Start loading a line into the second-level cache. Any address is safe."""
     emit_prefetch(builder, address.integer(builder), level=2)
+
+
+@primitive(types.void)
+def prefetch_to_write(builder: Any, target: Value) -> None:
+    """A store that misses the cache would hold up all those behind it."""
+    emit_prefetch(builder, builder.ptrtoint(target.ir, I64), level=1, to_write=True)
 
 
 # Threads

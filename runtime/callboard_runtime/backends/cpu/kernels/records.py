@@ -10,6 +10,7 @@ GROUP_ROWS = 8
 
 class Kind(enum.IntEnum):
     COPY_PAGES = enum.auto()
+    COMMIT_PAGES = enum.auto()
     EMBED = enum.auto()
     ANGLES = enum.auto()
     ADD_NORM = enum.auto()
@@ -36,7 +37,7 @@ OP = _record(
     "kind on_outputs"
     " source source_stride target target_stride residual"  # strides count elements
     " weight bias width depth"  # a matrix has `width` columns and sums over `depth`
-    " chunks patches"  # only a squeezed matrix has them
+    " patch_edges patches"  # only a squeezed matrix has them
     " layout"  # only a quantised one has it
     " panel_bytes step_bytes"
     " next_product"  # the op whose weights are read next
@@ -47,9 +48,6 @@ OP = _record(
     "eps",
 )
 """One operation of a tape. Each kind uses some of the fields."""
-
-CHUNK = np.dtype([("base", "i4"), ("first_patch", "i4"), ("end_patch", "i4")])
-"""Some steps of a squeezed panel. A patch is a weight's index in them, and below that its bits."""
 
 LAYOUT = _record(
     "bits low_bits high_bits zero span group span_groups has_steps has_offsets span_bytes"

@@ -10,7 +10,12 @@ import numpy as np
 from callboard_runtime.backends.cpu.kernels import native
 from callboard_runtime.backends.cpu.kernels.attention import attend
 from callboard_runtime.backends.cpu.kernels.blocks import quantize_row
-from callboard_runtime.backends.cpu.kernels.keys import compute_angles, store_keys
+from callboard_runtime.backends.cpu.kernels.keys import (
+    COMMITS_AT_ONCE,
+    commit_pages,
+    compute_angles,
+    store_keys,
+)
 from callboard_runtime.backends.cpu.kernels.native import (
     Element,
     Pointer,
@@ -48,15 +53,17 @@ def _units(op: Record, tick: Record, count: int) -> int:
     """How many pieces of work a step has that can be done apart."""
     if op.kind == Kind.COPY_PAGES:
         return int(op.page_stride if tick.copy_count else 0)
+    if op.kind == Kind.COMMIT_PAGES:
+        return COMMITS_AT_ONCE
     if op.kind == Kind.COPY_STATES:
         return int(op.page_stride if tick.state_copy_count else 0)
     if op.kind == Kind.ADAPT:
         return int(op.parts * (tick.output_group_count if op.on_outputs else tick.group_count))
     if op.kind == Kind.RECUR:
         return int(op.heads * tick.run_count)
-    if op.kind == Kind.ANGLES:
+    if op.kind == Kind.ANGLES or op.kind == Kind.STORE_KEYS:
         return int(tick.block_count)
-    if op.kind == Kind.STORE_KEYS or op.kind == Kind.ATTEND:
+    if op.kind == Kind.ATTEND:
         return int(tick.block_count * op.kv_heads)
     if op.kind == Kind.LINEAR or op.kind == Kind.GATED_LINEAR:
         return int(op.width // PANEL * tiles_for(count))
@@ -76,10 +83,12 @@ def _items(op: Record, tick: Record, count: int, threads: int) -> int:
 
 
 @inlined
-def _run(step: Record, item: int, scratch: Pointer, stored: Element, operand: Element) -> None:
+def _run(
+    step: Record, item: int, threads: int, scratch: Pointer, stored: Element, operand: Element
+) -> None:
     op, tick = pointer(step.op, OP)[0], pointer(step.tick, TICK)[0]
     if op.kind == Kind.LINEAR or op.kind == Kind.GATED_LINEAR:
-        multiply(op, step.first, step.count, item, step.items, scratch, stored, operand)
+        multiply(op, step, item, threads, scratch, stored, operand)
         return
     units = _units(op, tick, step.count)
     first, end = units * item // step.items, units * (item + 1) // step.items
@@ -100,6 +109,8 @@ def _run(step: Record, item: int, scratch: Pointer, stored: Element, operand: El
             attend(op, tick, unit, scratch, stored, operand)
         elif op.function:
             call_at(op.function, step.op, step.tick, unit, native.address_of(scratch), operand)
+        elif op.kind == Kind.COMMIT_PAGES:
+            commit_pages(op, tick, unit)
         elif op.kind == Kind.EMBED:
             embed(op, tick, unit, scratch, stored)
         elif op.kind == Kind.ANGLES:
@@ -177,7 +188,7 @@ def work(board_address: int, thread: int, until: int, stored: Element, operand: 
             item = (items * thread // board.threads + turn) % items
             claim = claims + item * SPACING
             if atomic_load(claim) <= number and atomic_max(claim, number + 1) <= number:
-                _run(step, item, scratch, stored, operand)
+                _run(step, item, board.threads, scratch, stored, operand)
                 done += 1
         if done and atomic_add(counters + ITEMS_DONE, done) == items_done:
             atomic_store(current, number + 1)

@@ -15,9 +15,8 @@ from callboard_runtime.backends.cpu.kernels.native import (
     pointer,
     size_of,
 )
-from callboard_runtime.backends.cpu.kernels.products import slab_of, steps_of
+from callboard_runtime.backends.cpu.kernels.panels import read_slab, steps_of
 from callboard_runtime.backends.cpu.kernels.records import OUTPUT, RESULT
-from callboard_runtime.backends.cpu.kernels.squeeze import CHUNK_STEPS
 from callboard_runtime.backends.cpu.kernels.tiles import PANEL
 from callboard_runtime.backends.cpu.kernels.vectors import (
     LANES,
@@ -28,6 +27,8 @@ from callboard_runtime.backends.cpu.kernels.vectors import (
     total,
     widen,
 )
+
+_EMBED_STEPS = 48
 
 
 @kernel
@@ -41,12 +42,11 @@ def embed(op: Record, tick: Record, row: int, scratch: Pointer, stored: Element)
     if op.layout:
         read_column(op, token, target, scratch)
         return
-    for first in range(0, steps, CHUNK_STEPS):
-        count = min(CHUNK_STEPS, steps - first)
-        column = (
-            slab_of(op, token // PANEL, first, count, True, scratch, stored)
-            + token % PANEL * per_step
-        )
+    patch = 0
+    for first in range(0, steps, _EMBED_STEPS):
+        count = min(_EMBED_STEPS, steps - first)
+        slab, patch = read_slab(op, token // PANEL, first, count, (0, patch), scratch)
+        column = pointer(slab, stored) + token % PANEL * per_step
         for i in range(count * per_step):
             target[first * per_step + i] = widen(
                 column[i // per_step * per_step * PANEL + i % per_step]

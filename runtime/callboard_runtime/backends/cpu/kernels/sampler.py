@@ -28,6 +28,7 @@ from callboard_runtime.backends.cpu.kernels.vectors import (
     largest,
     load,
     log2,
+    reinterpret,
     splat,
     store,
     to_floats,
@@ -49,7 +50,7 @@ def sample(op: Record, tick: Record, first: int, index: int, scratch: Pointer) -
     logits = pointer(op.source, np.float32) + index * op.source_stride
     store(logits + size, splat(-math.inf))
     peak = _peak(logits, size)
-    log_total = math.log(_mass(logits, size, peak, LOG2_E, -math.inf))
+    log_total = math.log(_mass(logits, size, peak))
     if output.top_logprobs:
         best = pointer(tick.alternatives, RESULT) + (first + index) * MAX_TOP_LOGPROBS
         _find_best(logits, size, best, output.top_logprobs)
@@ -61,7 +62,7 @@ def sample(op: Record, tick: Record, first: int, index: int, scratch: Pointer) -
         if output.mask or output.logits or output.edit_count:
             _steer(output, logits, scratch, size)
             steered_peak = _peak(scratch, size)
-            if not math.isnan(_mass(scratch, size, steered_peak, LOG2_E, -math.inf)):
+            if not math.isnan(_mass(scratch, size, steered_peak)):
                 token = _draw(output, scratch, size, steered_peak)
         else:
             token = _draw(output, logits, size, peak)
@@ -78,13 +79,26 @@ def _peak(logits: Pointer, size: int) -> float:
 
 
 @kernel
-def _mass(logits: Pointer, size: int, peak: float, scale: float, floor: float) -> float:
-    """The unnormalised probability of the logits from `floor` up. NaN unless `peak` is finite."""
+def _mass(logits: Pointer, size: int, peak: float) -> float:
+    """The unnormalised probability of all logits. NaN unless `peak` is finite."""
     mass = splat(0.0)
     for i in range(0, size, LANES):
-        values = load(logits + i)
-        mass = mass + where(values < floor, splat(0.0), exp2((values - peak) * scale))
+        mass = mass + exp2((load(logits + i) - peak) * LOG2_E)
     return float(total(mass))
+
+
+@kernel
+def _share_above(
+    logits: Pointer, size: int, peak: float, scale: float, floor: float, level: float
+) -> float:
+    """Of the probability of the logits from `floor` up, the part that lies above `level`."""
+    whole, part = splat(0.0), splat(0.0)
+    for i in range(0, size, LANES):
+        values = load(logits + i)
+        mass = exp2((values - peak) * scale)
+        whole = where(values >= floor, whole + mass, whole)
+        part = where(values > level, part + mass, part)
+    return float(total(part) / total(whole))
 
 
 @kernel
@@ -132,9 +146,7 @@ def _draw(output: Record, logits: Pointer, size: int, peak: float) -> int:
     scale, floor = LOG2_E / output.temperature, _LOWEST
     if 0 < output.top_k < size:
         floor = _top_k_floor(logits, size, output.top_k, peak)
-    nucleus = math.inf
-    if output.top_p < 1:
-        nucleus = output.top_p * _mass(logits, size, peak, scale, floor)
+    top_k_floor = floor
     if output.min_p > 0:
         floor = max(floor, peak + output.temperature * math.log(output.min_p))
     # A winner outside the nucleus rules out all below it too. The best of the rest is then what a
@@ -143,9 +155,9 @@ def _draw(output: Record, logits: Pointer, size: int, peak: float) -> int:
         token = _race(logits, size, peak, scale, floor, output.noise_key)
         if output.top_p >= 1 or logits[token] == peak:
             return token
-        floor = _float_of(_rank_of(logits[token] + np.float32(0)) + 1)
-        if _mass(logits, size, peak, scale, floor) < nucleus:
+        if _share_above(logits, size, peak, scale, top_k_floor, logits[token]) < output.top_p:
             return token
+        floor = _float_of(_rank_of(logits[token] + np.float32(0)) + 1)
 
 
 @inlined
@@ -192,10 +204,14 @@ def _race(logits: Pointer, size: int, peak: float, scale: float, floor: float, k
             continue
         bits = _scramble(_scramble(counting_from(start) ^ key) + (key >> 32))
         u = at_most((to_floats(bits >> 1) + 0.5) * 2.0**-31, LARGEST_UNIFORM)
+        weights = where(values >= floor, (values - peak) * scale, -math.inf)
+        # Few can still win: `u` is below its exponential, and its bits are below its logarithm.
+        if not count_true(weights - fma(to_floats(reinterpret(u)), 2.0**-23, -127.01) > best):
+            continue
         # `1 - u` would round away the small values, which are the ones that win.
         series = u * fma(fma(fma(u, 1 / 4, 1 / 3), u, 1 / 2), u, 1.0)
         exponential = where(u < 1 / 32, series, log2(splat(1.0) - u) * (-1 / LOG2_E))
-        scores = where(values >= floor, (values - peak) * scale - log2(exponential), -math.inf)
+        scores = weights - log2(exponential)
         if count_true(scores > best):
             best = largest(scores)
             winner = start + first_true(scores == best)

@@ -1,45 +1,102 @@
 """Stores bfloat16 weights in 12 bits each, losing nothing. One request is bound by reading them.
 
-Nearly all weights of a panel lie within 16 binades of its largest, so 4 bits can stand for the 8 of
-an exponent. Of a step's four lines, three keep their places, and the fourth is spread over the bits
-that they free. The few weights outside that range are listed apart, as patches.
+Nearly all trained weights lie between 2**-15 and 2, where the exponent's upper 4 bits are the same.
+Of a step's four lines, three keep their places. The 4 bits that each one frees are set so that the
+three, rotated and added without carry, give the fourth.
 
-A panel is cut into chunks of `CHUNK_STEPS`, each described by a CHUNK record.
+The few other weights are listed as patches: an index in the panel, and below it the 4 bits to flip.
 """
 
+from typing import Any
+
 import numpy as np
+from numba.core import types
 
 from callboard_runtime.backends.cpu.kernels.native import (
+    CACHE_LINE,
+    I64,
     Pointer,
     Record,
+    Value,
     address_of,
+    call,
     entry_point,
     inlined,
     kernel,
     pointer,
     prefetch,
+    primitive,
 )
-from callboard_runtime.backends.cpu.kernels.records import CHUNK, OP
-from callboard_runtime.backends.cpu.kernels.tiles import PANEL
+from callboard_runtime.backends.cpu.kernels.records import OP
+from callboard_runtime.backends.cpu.kernels.tiles import PANEL, STEP_BYTES
 from callboard_runtime.backends.cpu.kernels.vectors import (
     LANES,
+    WORDS,
     Vector,
+    constant,
     count_true,
     load,
     reinterpret,
     store,
-    where,
 )
 
-CHUNK_STEPS = 48
-_STREAM_AHEAD = 4096
 SQUEEZED_WORDS = 3 * LANES
 """Of a step, which has `PANEL` otherwise."""
+SQUEEZED_BYTES = 4 * SQUEEZED_WORDS
 
+FREED, USUAL = 0x7800, 0x3800
+_FREED_SHIFT = 11
 _BOTH = 0x0001_0001  # A word holds two weights, which are treated alike.
-_KEPT = 0x87FF * _BOTH  # the sign, 4 bits of exponent and the mantissa
-_EXPONENT = 0x7F80
-_RANGE = 15 << 7
+_KEPT = (0xFFFF ^ FREED) * _BOTH
+
+
+def emit_expand_step(builder: Any, source: Any, target: Any) -> None:
+    """Write out one step, but for its patches. Both addresses are integers."""
+
+    def line(start: Any, index: int) -> Any:
+        return builder.inttoptr(builder.add(start, I64(index * CACHE_LINE)), WORDS.as_pointer())
+
+    lines = [builder.load(line(source, index), align=CACHE_LINE) for index in range(3)]
+    a, b, c = (
+        call(builder, "llvm.fshl.v16i32", WORDS, words, words, constant(4 * turns))
+        for turns, words in enumerate(lines, 1)
+    )
+    for index, words in enumerate([*lines, builder.xor(builder.xor(a, b), c)]):
+        weights = builder.or_(builder.and_(words, constant(_KEPT)), constant(USUAL * _BOTH))
+        builder.store(weights, line(target, index), align=CACHE_LINE)
+
+
+@primitive(types.void)
+def _expand_step(builder: Any, source: Value, target: Value) -> None:
+    emit_expand_step(builder, source.integer(builder), target.integer(builder))
+
+
+@kernel
+def expand(
+    op: Record, panel: int, first: int, done: int, count: int, patch: int, target: int
+) -> int:
+    """Write out `count` steps from `first`, of which `emit_expand_step` has `done` some.
+
+    Takes and returns the first of the panel's patches that is still to be applied.
+    """
+    source = op.weight + panel * op.panel_bytes + first * SQUEEZED_BYTES
+    for step in range(done, count):
+        _expand_step(source + step * SQUEEZED_BYTES, target + step * STEP_BYTES)
+    edges, patches = pointer(op.patch_edges, np.int64) + panel, pointer(op.patches, np.uint32)
+    weights, end = pointer(target - first * STEP_BYTES, np.uint16), (first + count) * 2 * PANEL
+    patch, end_patch = patch if first else edges[0], edges[1]
+    prefetch(address_of(edges + 8))
+    prefetch(address_of(patches + (patch + 2 * LANES)))
+    while patch < end_patch and patches[patch] >> 4 < end:
+        weights[patches[patch] >> 4] ^= (patches[patch] & 15) << _FREED_SHIFT
+        patch += 1
+    return int(patch)
+
+
+@entry_point(release_gil=True)
+def unsqueeze(op_address: int, panel: int, target: int) -> None:
+    op = pointer(op_address, OP)[0]
+    expand(op, panel, 0, 0, op.depth // 2, 0, target)
 
 
 @inlined
@@ -47,77 +104,28 @@ def _words(source: Pointer, line: int) -> Vector:
     return reinterpret(load(source + line * LANES))
 
 
-@kernel
-def expand(
-    op: Record, panel: int, first_step: int, steps: int, target: Pointer, streaming: bool
-) -> None:
-    """Write out whole chunks of a panel as they were. If `streaming`, prefetch what follows."""
-    panel_steps = op.depth // 2
-    chunks = (panel_steps + CHUNK_STEPS - 1) // CHUNK_STEPS
-    source = pointer(op.weight, np.float32) + (panel * panel_steps + first_step) * SQUEEZED_WORDS
-    for first in range(0, steps, CHUNK_STEPS):
-        at = pointer(op.chunks, CHUNK) + (panel * chunks + (first_step + first) // CHUNK_STEPS)
-        chunk, patches = at[0], pointer(op.patches, np.uint32)
-        prefetch(address_of(at + 8))
-        prefetch(address_of(patches + (chunk.end_patch + LANES)))
-        base = chunk.base * _BOTH
-        for step in range(first, min(steps, first + CHUNK_STEPS)):
-            lines, out = source + step * SQUEEZED_WORDS, target + step * PANEL
-            for line in range(3 if streaming else 0):
-                prefetch(address_of(lines + line * LANES) + _STREAM_AHEAD)
-            a, b, c = _words(lines, 0), _words(lines, 1), _words(lines, 2)
-            d = ((a >> 11) & 0x000F * _BOTH) ^ ((b >> 7) & 0x00F0 * _BOTH)
-            d = d ^ ((c >> 3) & 0x0700 * _BOTH) ^ ((c << 1) & 0x8000 * _BOTH)
-            store(out, reinterpret((a & _KEPT) + base))
-            store(out + LANES, reinterpret((b & _KEPT) + base))
-            store(out + 2 * LANES, reinterpret((c & _KEPT) + base))
-            store(out + 3 * LANES, reinterpret(d + base))
-        weights = pointer(target + first * PANEL, np.uint16)
-        for i in range(chunk.first_patch, chunk.end_patch):
-            weights[patches[i] >> 16] = patches[i] & 0xFFFF
-
-
-@entry_point(release_gil=True)
-def unsqueeze(op_address: int, panel: int, target: int) -> None:
-    op = pointer(op_address, OP)[0]
-    expand(op, panel, 0, op.depth // 2, pointer(target, np.float32), True)
-
-
 @inlined
-def _lower(words: Vector, base: int) -> Vector:
-    """Take `base` off both weights of each word. One that lies below it becomes anything."""
-    high, low = (words >> 16) - base, words - base
-    return ((high << 16) ^ (low & 0xFFFF)) & _KEPT
+def _rotated(words: Vector, bits: int) -> Vector:
+    return (words << bits) ^ (words >> (32 - bits))
 
 
 @entry_point(release_gil=True)
-def squeeze(plain: int, steps: int, squeezed: int, chunks: int, patches: int, used: int) -> int:
+def squeeze(plain: int, steps: int, squeezed: int, patches: int, used: int) -> int:
     """Squeeze one panel, adding its patches to the `used` ones. Return how many there are then."""
-    for first in range(0, steps, CHUNK_STEPS):
-        count = min(CHUNK_STEPS, steps - first)
-        source = pointer(plain, np.float32) + first * PANEL
-        weights, highest = pointer(source, np.uint16), np.uint16(_RANGE)
-        for i in range(count * 2 * PANEL):
-            highest = max(highest, np.uint16(weights[i] & _EXPONENT))
-        base = int(highest) - _RANGE
-        chunk = pointer(chunks, CHUNK)[first // CHUNK_STEPS]
-        chunk.base, chunk.first_patch = base, used
-        for step in range(count):
-            lines = source + step * PANEL
-            out = pointer(squeezed, np.float32) + (first + step) * SQUEEZED_WORDS
-            d = _lower(_words(lines, 3), base)
-            spread = ((d << 11) & 0x7800 * _BOTH, (d << 7) & 0x7800 * _BOTH)
-            last = ((d << 3) & 0x3800 * _BOTH) ^ ((d >> 1) & 0x4000 * _BOTH)
-            store(out, reinterpret(_lower(_words(lines, 0), base) ^ spread[0]))
-            store(out + LANES, reinterpret(_lower(_words(lines, 1), base) ^ spread[1]))
-            store(out + 2 * LANES, reinterpret(_lower(_words(lines, 2), base) ^ last))
-        for line in range(count * PANEL // LANES):
-            words = _words(source, line)
-            low, high = words & _EXPONENT, (words >> 16) & _EXPONENT
-            if count_true(where(low < high, low, high) < base):
-                for i in range(line * 2 * LANES, (line + 1) * 2 * LANES):
-                    if weights[i] & _EXPONENT < base:
-                        pointer(patches, np.uint32)[used] = (i << 16) | weights[i]
-                        used += 1
-        chunk.end_patch = used
+    source, weights = pointer(plain, np.float32), pointer(plain, np.uint16)
+    for step in range(steps):
+        lines, out = source + step * PANEL, pointer(squeezed, np.float32) + step * SQUEEZED_WORDS
+        missing = _words(lines, 3)
+        for line in range(3):
+            missing = missing ^ _rotated(_words(lines, line) & _KEPT, 4 * (line + 1))
+        for line in range(3):
+            freed = _rotated(missing, 32 - 4 * (line + 1)) & FREED * _BOTH
+            store(out + line * LANES, reinterpret((_words(lines, line) & _KEPT) ^ freed))
+    for line in range(steps * PANEL // LANES):
+        if count_true((_words(source, line) & FREED * _BOTH) == USUAL * _BOTH) < LANES:
+            for i in range(line * 2 * LANES, (line + 1) * 2 * LANES):
+                flips = ((weights[i] & FREED) ^ USUAL) >> _FREED_SHIFT
+                if flips:
+                    pointer(patches, np.uint32)[used] = (i << 4) | flips
+                    used += 1
     return used
