@@ -102,12 +102,15 @@ class _ByteTile:
             if row == 0
         }
         x_scales: dict[int, Any] = {}
+        totals = []
         for (row, j), cell in cells.items():
             if row not in x_scales:
                 x_scales[row] = self._of_row(about, row, ir.FloatType())
             at = self._at(self.sums, (row, self.sums_stride), (j, CACHE_LINE))
             scaled = builder.fmul(builder.sitofp(builder.load(cell), FLOATS), scales[j])
-            total = emit_fma(builder, scaled, x_scales[row], self._load(at, FLOATS))
+            totals.append((emit_fma(builder, scaled, x_scales[row], self._load(at, FLOATS)), at))
+        # All loads come first, since one that follows a store may have to wait for it.
+        for total, at in totals:
             builder.store(total, builder.inttoptr(at, FLOATS.as_pointer()), align=4)
 
     def _part(self, word: Any, part: int) -> Any:

@@ -28,7 +28,7 @@ from callboard_runtime.backends.cpu.kernels.vectors import (
     emit_splat,
 )
 
-TILE_ROWS = 6
+TILE_ROWS = 6 if HAS_AVX512 else 5
 LINES = 4
 PANEL = LINES * LANES
 STEP_BYTES = LINES * CACHE_LINE
@@ -135,7 +135,8 @@ class Tile:
 
 def _pinned(builder: Any, vector: Any) -> Any:
     """The same vector, computed in its turn. LLVM may otherwise load all rows first, and spill."""
-    if not HAS_AVX512:
+    if not HAS_AVX512:  # It spans several registers, so only the loads can be kept in order.
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
         return vector
     kind = ir.FunctionType(vector.type, [vector.type])
     return builder.asm(kind, "", "=v,0", [vector], side_effect=True)
