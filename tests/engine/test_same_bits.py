@@ -86,6 +86,16 @@ async def test_packed_weights_lose_nothing_however_a_product_is_cut(tmp_path, mo
         assert await scores(packed, max_batch_tokens=rows, threads=threads) == expected
 
 
+async def test_a_window_that_starts_to_slide_inside_a_page_gives_one_threads_bits(tiny_model):
+    options = {"max_tokens": 0, "prompt_logprobs_from": 0, "window": SinkWindow(2, 7)}
+    prompts = [[first, *range(14)] for first in range(100)]
+    scores = []
+    for threads in 1, 2:
+        async with open_runtime(tiny_model, threads=threads) as runtime:
+            scores.append([(await runtime.generate(p, **options)).prompt_logprobs for p in prompts])
+    assert scores[0] == scores[1]
+
+
 def sharpen(token_ids, logits):
     return logits * (1 + len(token_ids) % 3)
 

@@ -135,8 +135,8 @@ async def test_speculation_on_equals_speculation_off(
 ):
     model = tiny_model()
     requests = random_requests(request.node.name, count=24)
-    # These start small and grow, so a tight cache has to retract some.
-    growing = {"max_tokens": 150, "allowed_token_ids": [97, 98]}
+    # These start small, together, and grow, so a tight cache has to retract some.
+    growing = {"max_tokens": 150, "allowed_token_ids": [97, 98], "priority": -100}
     requests += [([i], {"seed": i, **growing}) for i in range(8)]
     expected, _ = await run_all(model, requests, speculate=False)
     if drafter == "oracle":

@@ -17,7 +17,7 @@ def host_footprint(config: DecoderConfig, value_bytes: int, weight_bytes: int) -
         kv_cache_bytes=cache_bytes * (2 if recurrent_bytes else 1),  # States take up to half.
         host_cache_bytes=0,  # It would be the same memory, past the limit that the user gave.
         max_running=64,
-        max_batch_tokens=384,
+        max_batch_tokens=256,
         free_rows=24,
         recurrent_bytes=recurrent_bytes,
     )

@@ -20,6 +20,7 @@ from callboard_runtime.backends.cpu.kernels.native import (
 )
 from callboard_runtime.backends.cpu.kernels.page_tiles import multiply_keys, multiply_values
 from callboard_runtime.backends.cpu.kernels.tiles import (
+    LINES,
     PANEL,
     TILE_ROWS,
 )
@@ -48,7 +49,8 @@ _COMPANY = 4
 # A thread's scratch memory, in floats. After it come each query's state, and then each one's sums.
 _PAGES = 0
 _PAGES_AHEAD = _PAGES + 2 * _SPAN_PAGES
-_SCORES = _PAGES_AHEAD + 2 * _SPAN_PAGES
+_PAGES_BESIDE = _PAGES_AHEAD + 2 * _SPAN_PAGES
+_SCORES = _PAGES_BESIDE + 2 * _SPAN_PAGES
 _WEIGHTS = _SCORES + TILE_ROWS * SPAN
 _STATES = _WEIGHTS + TILE_ROWS * SPAN
 _STATE = 2 * LANES  # the running peak in every lane, then the running mass of each lane
@@ -87,6 +89,14 @@ def _list_pages(
     for i in range(_SPAN_PAGES):
         number = min(max(start + i, first // PAGE_SIZE), (end - 1) // PAGE_SIZE)
         pointer(pages, np.int64)[i] = head_address(op, tick, block, head, number)
+
+
+@inlined
+def _spread_out(pages: Pointer) -> None:
+    """Transpose a span's pages as a square, so that a few at its start are not fetched at once."""
+    for i in range(LINES):
+        for j in range(i):
+            pages[i * LINES + j], pages[j * LINES + i] = pages[j * LINES + i], pages[i * LINES + j]
 
 
 @kernel
@@ -147,7 +157,14 @@ def attend(
             else:
                 following = (unit + member + 1) % (tick.block_count * op.kv_heads)
                 _list_pages(scratch + _PAGES_AHEAD, op, tick, following, False, shared)
-            _attend_span(op, block, of_sinks, span, queries, member * group, count, scratch, stored)
+            beside = scratch + _PAGES
+            if shared and not turn:
+                # Shared spans are in the cache already, which leaves time to fetch a row's own.
+                beside, own = scratch + _PAGES_BESIDE, unit + span // SPAN % members
+                _list_pages(beside, op, tick, own, False, shared)
+                _spread_out(pointer(beside, np.int64))
+            rest = member * group, count, pointer(beside, np.int64), scratch, stored
+            _attend_span(op, block, of_sinks, span, queries, *rest)
 
     for index in range(rows):
         row = pointer(op.target, operand) + (first_row + index) * op.target_stride
@@ -167,9 +184,11 @@ def _attend_span(
     queries: Pointer,
     first_query: int,
     count: int,
+    beside: Pointer,
     scratch: Pointer,
     stored: Element,
 ) -> None:
+    """The last tile prefetches the pages listed as ahead, and the others those `beside`."""
     group, width, per_step = op.heads // op.kv_heads, op.value_width, 4 // size_of(stored)
     pages, ahead = pointer(scratch + _PAGES, np.int64), pointer(scratch + _PAGES_AHEAD, np.int64)
     scores, weights = scratch + _SCORES, pointer(scratch + _WEIGHTS, queries)
@@ -187,7 +206,7 @@ def _attend_span(
             high = min(SPAN, _visible(op, block, (tile + rows - 1) // group, of_sinks)[1] - span)
             if low >= high:
                 continue
-        upcoming = ahead if tile + rows == count else pages
+        upcoming = ahead if tile + rows == count else beside
         for key in range(low // PANEL * PANEL, high, PANEL):
             multiply_keys(
                 rows,

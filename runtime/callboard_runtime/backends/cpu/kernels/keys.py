@@ -100,13 +100,26 @@ def commit_pages(op: Record, tick: Record, unit: int) -> None:
                 atomic_store(word, atomic_load(word))
 
 
+@inlined
+def _continues_page(tick: Record, index: int) -> bool:
+    if not 0 < index < tick.block_count:
+        return False
+    before, block = pointer(tick.blocks, BLOCK)[index - 1], pointer(tick.blocks, BLOCK)[index]
+    return bool(before.table == block.table and block.position % PAGE_SIZE)
+
+
 @kernel
 def store_keys(
     op: Record, tick: Record, index: int, scratch: Pointer, stored: Element, operand: Element
 ) -> None:
-    """Prepare a block's queries, and cache its keys and values."""
+    """Prepare a block's queries, and cache its keys and values.
+
+    Two slots' values share words, so where two blocks lie in one page the first's unit does both.
+    """
     blocks = pointer(tick.blocks, BLOCK)
-    block, following = blocks[index], blocks[min(index + 1, tick.block_count - 1)]
+    if _continues_page(tick, index):
+        return
+    following = blocks[min(index + 1, tick.block_count - 1)]
     per_step, step_bytes = 4 // size_of(stored), 4 * op.value_width
     key_bytes, slot = op.head_dim * PAGE_SIZE * size_of(stored), following.position % PAGE_SIZE
     first, last = slot // per_step, (slot + following.count - 1) // per_step
@@ -116,7 +129,8 @@ def store_keys(
             prefetch_to_write(pointer(line, stored))
         for line in range(first * step_bytes, (last + 1) * step_bytes, CACHE_LINE):
             prefetch_to_write(pointer(keys + key_bytes + line, stored))
-        _store_head(op, tick, block, head, scratch, stored, operand)
+        for each in range(index, index + 1 + _continues_page(tick, index + 1)):
+            _store_head(op, tick, blocks[each], head, scratch, stored, operand)
 
 
 @inlined
