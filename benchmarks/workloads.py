@@ -114,19 +114,23 @@ class Workload:
         return [shared + draws.choices(ordinary, k=length) for length in own_lengths]
 
 
+_BATCH = Workload("batch", requests=32, own_tokens=128, output_tokens=128)
+_SAMPLED = replace(_BATCH, name="sampled", temperature=0.8, top_p=0.95)
+
 CPU_WORKLOADS = {
     workload.name: workload
     for workload in (
         Workload("solo", requests=1, own_tokens=128, output_tokens=128),
-        Workload("batch", requests=32, own_tokens=128, output_tokens=128),
-        Workload(
-            "sampled", requests=32, own_tokens=128, output_tokens=128, temperature=0.8, top_p=0.95
-        ),
+        _BATCH,
+        _SAMPLED,
         Workload("prefill", requests=1, own_tokens=2048, output_tokens=1, counts_prompt=True),
         Workload("prefix", requests=32, shared_tokens=1024, own_tokens=32, output_tokens=64),
         Workload(
             "choices", requests=1, own_tokens=512, output_tokens=128, choices=8, temperature=0.8
         ),
+        # By now callboard has touched all its cache's memory, as vLLM does when it starts.
+        replace(_BATCH, name="batch-again"),
+        replace(_SAMPLED, name="sampled-again"),
         # 20 seconds each, at about 40% and 75% of what vLLM sustains on two cores.
         Workload("light", requests=40, own_tokens=160, output_tokens=80, arrivals_per_second=2.0),
         Workload("heavy", requests=75, own_tokens=160, output_tokens=80, arrivals_per_second=3.75),

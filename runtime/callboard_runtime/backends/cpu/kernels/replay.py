@@ -40,10 +40,10 @@ SPACING = 16
 """Counters lie this many int64s apart, so that no two share a cache line."""
 CURRENT, PUBLISHED, ITEMS_DONE, ITEMS_PUBLISHED, STOPPING = range(0, 5 * SPACING, SPACING)
 COUNTERS = 5 * SPACING
-MAX_ITEMS_PER_THREAD = 16
+MAX_ITEMS_PER_THREAD = 8
 FOREVER = 2**62
 
-_ITEM_WORK = 2**24
+_ITEM_WORK = 2**26
 """About the multiply-adds in an item. Larger ones balance worse, and smaller ones stream worse."""
 _SPINS, _YIELDS = 100, 2000
 
