@@ -63,6 +63,7 @@ class SelfAttention(Generic[Matrix, Vector]):
             query_norm=norm("q_norm", config.query_scale),
             key_norm=norm("k_norm", 1.0),
             eps=config.eps,
+            only_outputs=index == config.layers - 1,
         )
         output = Part(f"{at}.o_proj", hidden, config.heads * size, config.output_bias)
         return cls(qkv, attention, gate, loader.projection(output))

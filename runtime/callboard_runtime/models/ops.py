@@ -37,6 +37,8 @@ class Attention(Generic[Vector]):
     query_norm: Vector | None
     key_norm: Vector | None
     eps: float
+    only_outputs: bool = False
+    """Whether a back end may skip the queries of rows that are not among the tick's outputs."""
 
 
 @attrs.frozen

@@ -28,7 +28,8 @@ class CpuNetwork(TunableNetwork[Panels, Array]):
     def __init__(self, config: DecoderConfig, tensors: Tensors, dtype: torch.dtype) -> None:
         self._dtype = dtype
         packer = self._new_packer()
-        self._decoder = load_decoder(config, tensors, packer)
+        with packer.arena.committing_ahead():
+            self._decoder = load_decoder(config, tensors, packer)
         self._precision = Precision.of(dtype)
         self._footprint = host_footprint(config, dtype.itemsize, packer.arena.bytes_used)
 

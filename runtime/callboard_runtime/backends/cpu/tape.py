@@ -201,7 +201,9 @@ class Tape:
             "head_stride": layout.head_bytes,
         }
         self._record(Kind.STORE_KEYS, **fields, **qkv.fields("source"))
-        self._record(Kind.ATTEND, **fields, **out.fields("target"))
+        self._record(
+            Kind.ATTEND, on_outputs=attention.only_outputs, **fields, **out.fields("target")
+        )
         return out
 
     def keep_outputs(self, x: Rows) -> Rows:

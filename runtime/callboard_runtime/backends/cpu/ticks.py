@@ -59,9 +59,8 @@ class TickBuffers:
                 if position < budget < stop:
                     stop = budget
                 row = len(tokens) + position - segment.start
-                blocks.append(
-                    (row, stop - position, position, len(pages), segment.skipped, sinks, budget)
-                )
+                place = row, stop - position, position, len(pages), segment.skipped
+                blocks.append((*place, sinks, budget, stop > end - segment.outputs))
                 position = stop
             tokens.fromlist(segment.tokens)
             pages += segment.pages

@@ -127,7 +127,8 @@ def attend(
     place = unit % tick.block_count % _COMPANY
     members = min(_COMPANY, tick.block_count - unit % tick.block_count + place)
     shared = _shared_end(op, tick, found + -place, members)
-    if shared and place:
+    is_needed = found[0].has_outputs or not op.on_outputs
+    if (shared and place) or not (shared or is_needed):
         return
     group, width = op.heads // op.kv_heads, op.value_width
     first_row, rows = found[0].row, members if shared else found[0].count

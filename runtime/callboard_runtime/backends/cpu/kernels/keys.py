@@ -10,12 +10,9 @@ import numpy as np
 
 from callboard_runtime.backends.cpu.kernels.native import (
     CACHE_LINE,
-    HUGE_PAGE,
     Element,
     Pointer,
     Record,
-    atomic_load,
-    atomic_store,
     inlined,
     kernel,
     pointer,
@@ -26,8 +23,6 @@ from callboard_runtime.backends.cpu.kernels.records import BLOCK
 from callboard_runtime.backends.cpu.kernels.rows import rms_norm
 from callboard_runtime.backends.cpu.kernels.vectors import LANES, load, store
 from callboard_runtime.scheduling.plan import PAGE_SIZE
-
-COMMITS_AT_ONCE = 2
 
 
 @inlined
@@ -81,23 +76,6 @@ def _rotate(target: Pointer, x: Pointer, angles: Pointer, half: int) -> None:
 @inlined
 def _own_page(op: Record, tick: Record, block: Record, head: int) -> int:
     return head_address(op, tick, block, head, block.position // PAGE_SIZE)
-
-
-@kernel
-def commit_pages(op: Record, tick: Record, unit: int) -> None:
-    """Touch the memory of new pages, and some after it, with a huge page for each unit.
-
-    Under a hypervisor a first touch can take milliseconds. Later in the tick one thread would pay
-    for it while the others wait.
-    """
-    run = COMMITS_AT_ONCE * HUGE_PAGE
-    for index in range(tick.block_count):
-        block = pointer(tick.blocks, BLOCK)[index]
-        if block.position % PAGE_SIZE == 0:
-            start = _own_page(op, tick, block, 0) - op.cache
-            for first in range(start // run * run, start + op.page_stride, run):
-                word = pointer(op.cache + min(first + unit * HUGE_PAGE, op.width - 8), np.int64)
-                atomic_store(word, atomic_load(word))
 
 
 @inlined

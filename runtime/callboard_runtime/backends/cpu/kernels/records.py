@@ -61,7 +61,7 @@ TICK = _record(
     " runs run_count state_copies state_copy_count"
 )
 
-BLOCK = _record("row count position table skipped sinks budget")
+BLOCK = _record("row count position table skipped sinks budget has_outputs")
 """Rows of one segment that lie in one page, and on one side of its window's first eviction."""
 
 RUN = _record(

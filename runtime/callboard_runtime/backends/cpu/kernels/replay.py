@@ -10,9 +10,8 @@ import numpy as np
 from callboard_runtime.backends.cpu.kernels import native
 from callboard_runtime.backends.cpu.kernels.attention import attend
 from callboard_runtime.backends.cpu.kernels.blocks import quantize_row
+from callboard_runtime.backends.cpu.kernels.commit import COMMITS_AT_ONCE, commit_pages
 from callboard_runtime.backends.cpu.kernels.keys import (
-    COMMITS_AT_ONCE,
-    commit_pages,
     compute_angles,
     store_keys,
 )
