@@ -54,9 +54,8 @@ class EngineFlags:
     def settings(self) -> dict[str, Any]:
         settings = attrs.asdict(self)
         if (gib := settings.pop("kv_cache_gib")) is not None:
-            settings["kv_cache_bytes"] = (
-                int(gib * 2**30) if gib >= 0 else gib
-            )  # NaN gets past Typer.
+            # NaN gets past Typer, and is left for the runtime to refuse.
+            settings["kv_cache_bytes"] = int(gib * 2**30) if gib >= 0 else gib
         return settings
 
 

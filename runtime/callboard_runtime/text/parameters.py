@@ -65,9 +65,8 @@ def _parameter(required: bool, schema: Any, root: Mapping[str, Any]) -> Paramete
     branches = _branches(schema, root)
     types = frozenset(b["type"] for b in branches if not {"enum", "const"} & b.keys())
     others = [branch for branch in branches if branch["type"] != "null"]
-    is_bare = [b["type"] for b in others] == ["string"] and not _NOT_FOR_BARE_TEXT & others[
-        0
-    ].keys()
+    is_string = [b["type"] for b in others] == ["string"]
+    is_bare = is_string and _NOT_FOR_BARE_TEXT.isdisjoint(others[0])
     return Parameter(required, schema, others[0] if is_bare else None, types)
 
 

@@ -1,8 +1,8 @@
-"""The inner loop of every product: up to 6 rows times 64 columns, summed in registers.
+"""The inner loop of every product: up to 6 rows (or 5, with fewer registers) times 64 columns.
 
 The right-hand side is always packed so that one 64-byte line holds a *step* for 16 columns: one
-float32 of each, or two consecutive bfloat16s of each. A sum takes its steps in order, and so does
-not depend on how many rows share its tile.
+float32 of each, or two consecutive bfloat16s of each. A sum stays in a register and takes its steps
+in order, and so does not depend on how many rows share its tile.
 """
 
 from collections.abc import Callable
