@@ -33,7 +33,7 @@ def draw(results: Results, path: Path) -> None:
                 results.at_once,
                 _rate,
             ),
-            ("p99 gap under Poisson load\nin ms (lower is better)", results.arriving, _gap),
+            ("Poisson p99 gap, ms\n(lower is better)", results.arriving, _gap),
         )
         if panel[1]
     ]
@@ -91,7 +91,8 @@ def _draw_panel(
             )
             axes.bar_label(bar, [f"{value:,.0f}"], fontsize=8, padding=2, rotation=90)
             labelled.add(name)
-    axes.set_xticks(range(len(workloads)), [workload.name for workload in workloads], fontsize=10)
+    names = [workload.name.replace("-", "-\n") for workload in workloads]
+    axes.set_xticks(range(len(workloads)), names, fontsize=10)
     axes.set(yticks=[], ylim=(0, 1.25), xlim=(-0.5, len(workloads) - 0.5), frame_on=False)
     axes.tick_params(length=0)
 

@@ -207,7 +207,11 @@ class Scheduler:
     # Results
 
     def accept(self, plan: Plan, result: TickResult) -> None:
-        for segment in plan.segments:
+        """This empties the plan."""
+        # Freeing a segment for each report that is made keeps the garbage collector from running.
+        plan.segments.reverse()
+        while plan.segments:
+            segment = plan.segments.pop()
             sequence = segment.sequence
             job = sequence.job
             job.in_flight -= 1
