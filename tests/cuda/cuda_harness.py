@@ -140,7 +140,7 @@ def run(network, jobs, *, pages=64, host_pages=0, rows=64, deterministic=None, d
         if not flying:
             break
         plans.append(flying.popleft())
-        scheduler.accept(plans[-1], engine.collect())
+        scheduler.accept(attrs.evolve(plans[-1], segments=plans[-1].segments[:]), engine.collect())
         engine.steer()
         for report in scheduler.take_reports():
             outcome = outcomes[report.job]

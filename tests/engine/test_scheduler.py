@@ -4,6 +4,7 @@ import math
 import random
 from collections import Counter, deque
 
+import attrs
 import pytest
 
 from callboard import InvalidRequest, SinkWindow
@@ -235,7 +236,7 @@ def test_random_commands_keep_outputs_and_pages_right():
 def drain(scheduler, runner=None):
     runner, plans = runner or ToyRunner(), []
     while plan := scheduler.schedule():
-        plans.append(plan)
+        plans.append(attrs.evolve(plan, segments=plan.segments[:]))
         scheduler.accept(plan, runner.run(plan))
     return plans
 
