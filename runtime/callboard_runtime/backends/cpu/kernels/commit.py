@@ -4,7 +4,7 @@ from typing import Any
 
 from numba.core import types
 
-from callboard_runtime.backends.cpu.kernels.keys import head_address
+from callboard_runtime.backends.cpu.kernels.keys import own_page
 from callboard_runtime.backends.cpu.kernels.native import (
     HUGE_PAGE,
     I8,
@@ -45,6 +45,6 @@ def commit_pages(op: Record, tick: Record, unit: int) -> None:
     for index in range(tick.block_count):
         block = pointer(tick.blocks, BLOCK)[index]
         if block.position % PAGE_SIZE == 0:
-            start = head_address(op, tick, block, 0, block.position // PAGE_SIZE) - op.cache
+            start = own_page(op, tick, block, 0) - op.cache
             for first in range(start // run * run, start + op.page_stride, run):
                 _touch(op.cache + min(first + unit * HUGE_PAGE, op.width - 1))

@@ -74,7 +74,7 @@ def _rotate(target: Pointer, x: Pointer, angles: Pointer, half: int) -> None:
 
 
 @inlined
-def _own_page(op: Record, tick: Record, block: Record, head: int) -> int:
+def own_page(op: Record, tick: Record, block: Record, head: int) -> int:
     return head_address(op, tick, block, head, block.position // PAGE_SIZE)
 
 
@@ -102,7 +102,7 @@ def store_keys(
     key_bytes, slot = op.head_dim * PAGE_SIZE * size_of(stored), following.position % PAGE_SIZE
     first, last = slot // per_step, (slot + following.count - 1) // per_step
     for head in range(op.kv_heads):
-        keys = _own_page(op, tick, following, head)
+        keys = own_page(op, tick, following, head)
         for line in range(keys, keys + key_bytes, CACHE_LINE):
             prefetch_to_write(pointer(line, stored))
         for line in range(first * step_bytes, (last + 1) * step_bytes, CACHE_LINE):
@@ -123,7 +123,7 @@ def _store_head(
 ) -> None:
     size, group = op.head_dim, op.heads // op.kv_heads
     per_step = 4 // size_of(stored)
-    keys = pointer(_own_page(op, tick, block, head), stored)
+    keys = pointer(own_page(op, tick, block, head), stored)
     values, rounded = keys + size * PAGE_SIZE, pointer(scratch, stored)
     for row in range(block.row, block.row + block.count):
         qkv = pointer(op.source, np.float32) + row * op.source_stride
