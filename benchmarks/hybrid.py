@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.cpu.contest import run_contest
+from benchmarks.cpu.processor import fastest_dtype
 from benchmarks.cpu.results import EngineResults, Results
 from benchmarks.cpu.settings import Settings
 from benchmarks.gpu.models import write_checkpoint
@@ -43,7 +44,7 @@ def row(workload: Workload, results: Results) -> list[str]:
     ours, theirs = (engine.tokens_per_second(workload) for engine in results.engines.values())
     return [
         workload.name,
-        f"{workload.requests}, {workload.prompt_tokens} / {workload.output_tokens}",
+        workload.sizes,
         *(cell(rate, "{:,.1f}") for rate in (ours, theirs)),
         cell(theirs and ours and ours / theirs, "{:.2f}"),
     ]
@@ -61,12 +62,15 @@ def main(arguments: argparse.Namespace, folder: Path) -> int:
     results = Results(
         model=CONFIG["model_type"],
         shape=ModelShape.from_config(CONFIG),
-        settings=Settings(str(folder.resolve()), CONFIG["vocab_size"], context_tokens),
+        settings=Settings(
+            str(folder.resolve()), CONFIG["vocab_size"], context_tokens, peer_dtype=fastest_dtype()
+        ),
         repeats=arguments.rounds,
         workloads=workloads,
         engines={name: EngineResults() for name in ("callboard", "transformers")},
     )
-    rows = [row(workload, results) for workload in run_contest(results)]
+    run_contest(results)
+    rows = [row(workload, results) for workload in workloads]
     print(table(["Workload", "Requests, in / out", *results.engines, "Ratio"], rows))
     return int(results.has_failures)
 

@@ -28,6 +28,19 @@ class Measurement:
     """What the engine chose for this workload."""
     scored_tokens: int = 0
     constrained_texts: list[str] = field(default_factory=list)
+    peak_bytes: int | None = None
+    """For a start, the most memory that was resident by then."""
+
+    def rates(self, workload: Workload) -> dict[str, float]:
+        """Tokens a second by the name of the phase, which is empty for a run as a whole."""
+        if not workload.splits_phases:
+            return {"": workload.counted_tokens / self.seconds}
+        assert self.first_token is not None
+        return {
+            "prefill": workload.prompt_tokens / self.first_token,
+            # The first token comes out of the prefill.
+            "decode": (workload.output_tokens - 1) / (self.seconds - self.first_token),
+        }
 
     def check(self, workload: Workload) -> None:
         """Refuse a run that did other work than it is credited with."""

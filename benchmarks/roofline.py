@@ -36,6 +36,8 @@ class ModelShape:
     """Key and value entries of one token, over all layers."""
     multiply_adds_per_pair: int
     """The cost of one token attending to one other, over all layers."""
+    has_experts: bool = False
+    """If so, the counts of weights are those of a dense model, and give no limit."""
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "ModelShape":
@@ -53,6 +55,7 @@ class ModelShape:
             tied_embeddings=config.get("tie_word_embeddings", False),
             cached_per_token=layers * 2 * key_width,
             multiply_adds_per_pair=layers * 2 * query_width,
+            has_experts=any(value for key, value in config.items() if key.endswith("_experts")),
         )
 
     @property
@@ -64,7 +67,22 @@ class ModelShape:
 def tokens_per_second_limit(
     workload: Workload, model: ModelShape, machine: Machine, quantize: str | None = None
 ) -> float:
-    """The rate of an engine that does only matrix products and attention, each at full speed.
+    return workload.counted_tokens / sum(least_seconds(workload, model, machine, quantize))
+
+
+def decode_limit_of_file(
+    workload: Workload, model: ModelShape, machine: Machine, file_bytes: int
+) -> float:
+    """The rate of one sequence, whose every token reads all of a file of weights and its cache."""
+    mean_context = workload.prompt_tokens + workload.output_tokens / 2
+    cache_bytes = mean_context * model.cached_per_token * BYTES_PER_VALUE
+    return machine.read_bytes_per_second / (file_bytes + cache_bytes)
+
+
+def least_seconds(
+    workload: Workload, model: ModelShape, machine: Machine, quantize: str | None = None
+) -> tuple[float, float]:
+    """Prefill and decode in an engine that does only matrix products and attention, at full speed.
 
     It takes all prompts in one pass and then one pass a token, and it computes and reads
     whatever sequences have in common once.
@@ -88,21 +106,22 @@ def tokens_per_second_limit(
     distinct_prompt_tokens = workload.shared_tokens + workload.requests * workload.own_tokens
     shared_pairs = _causal_pairs(workload.shared_tokens, window)
     own_pairs = _causal_pairs(workload.prompt_tokens, window) - shared_pairs
-    seconds = one_pass(
+    prefill = one_pass(
         rows=distinct_prompt_tokens,
         logit_rows=distinct_prompt_tokens if workload.scores_prompt else workload.requests,
         cached_tokens=distinct_prompt_tokens,
         pairs=shared_pairs + workload.requests * own_pairs,
     )
+    decode = 0.0
     for produced in range(1, workload.output_tokens):
         pairs = workload.sequences * min(workload.prompt_tokens + produced, window)
-        seconds += one_pass(
+        decode += one_pass(
             rows=workload.sequences,
             logit_rows=workload.sequences,
             cached_tokens=min(distinct_prompt_tokens + workload.sequences * produced, pairs),
             pairs=pairs,
         )
-    return workload.counted_tokens / seconds
+    return prefill, decode
 
 
 def _causal_pairs(tokens: int, window: int) -> int:

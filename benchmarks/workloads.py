@@ -57,6 +57,10 @@ class Workload:
     window_tokens: int | None = None
     turns: int = 1
     """Above one, a request is a conversation, whose turns share its prompt and output equally."""
+    splits_phases: bool = False
+    """Whether prefill and decode each have a rate. That needs a single sequence."""
+    is_a_start: bool = False
+    """Whether it is the first request of a new process, timed from before that process exists."""
 
     @property
     def visits(self) -> list[Visit]:
@@ -84,6 +88,12 @@ class Workload:
         return self.choices * sum(visit.read_tokens for visit in self.visits)
 
     @property
+    def sizes(self) -> str:
+        choices = f" with n={self.choices}" if self.choices > 1 else ""
+        shared = f"{self.shared_tokens} shared + " if self.shared_tokens else ""
+        return f"{self.requests}{choices}, {shared}{self.own_tokens} / {self.output_tokens}"
+
+    @property
     def is_plain(self) -> bool:
         """Whether it is no more than sequences that start together and draw tokens."""
         extras = self.arrivals_per_second, self.scores_prompt, self.constrained, self.window_tokens
@@ -92,6 +102,21 @@ class Workload:
     def split_into_turns(self, prompt: list[int]) -> list[list[int]]:
         ends = [len(prompt) * turn // self.turns for turn in range(self.turns + 1)]
         return [prompt[start:end] for start, end in pairwise(ends)]
+
+    def scaled(self, factor: float) -> "Workload":
+        """With other lengths, but of the same kind: what decodes still does, and nothing else."""
+
+        def scale(tokens: int) -> int:
+            return max(2, round(tokens * factor)) if tokens > 1 else tokens
+
+        if self.is_a_start:
+            return self
+        return replace(
+            self,
+            own_tokens=scale(self.own_tokens),
+            shared_tokens=scale(self.shared_tokens),
+            output_tokens=scale(self.output_tokens),
+        )
 
     def shortened(self) -> "Workload":
         """The same batch width and sampling on few tokens, to warm an engine up."""
@@ -115,27 +140,26 @@ class Workload:
 
 
 _BATCH = Workload("batch", requests=32, own_tokens=128, output_tokens=128)
-_SAMPLED = replace(_BATCH, name="sampled", temperature=0.8, top_p=0.95)
+START = Workload("start", requests=1, own_tokens=16, output_tokens=1, is_a_start=True)
+FIRST_COMPILE = replace(START, name="compile")
+"""A start that finds none of callboard's kernels compiled."""
 
 CPU_WORKLOADS = {
     workload.name: workload
     for workload in (
         Workload("solo", requests=1, own_tokens=128, output_tokens=128),
         _BATCH,
-        _SAMPLED,
+        replace(_BATCH, name="sampled", temperature=0.8, top_p=0.95),
         Workload("prefill", requests=1, own_tokens=2048, output_tokens=1, counts_prompt=True),
         Workload("prefix", requests=32, shared_tokens=1024, own_tokens=32, output_tokens=64),
         Workload(
             "choices", requests=1, own_tokens=512, output_tokens=128, choices=8, temperature=0.8
         ),
-        # By now callboard has touched all its cache's memory, as vLLM does when it starts.
-        replace(_BATCH, name="batch-again"),
-        replace(_SAMPLED, name="sampled-again"),
-        # 20 seconds each, at about 40% and 75% of what vLLM sustains on two cores.
+        Workload("chat", requests=1, own_tokens=280, output_tokens=37, splits_phases=True),
+        START,
+        FIRST_COMPILE,
+        # 20 seconds each, at about 40% and 75% of what vLLM sustains on two AVX-512 cores.
         Workload("light", requests=40, own_tokens=160, output_tokens=80, arrivals_per_second=2.0),
         Workload("heavy", requests=75, own_tokens=160, output_tokens=80, arrivals_per_second=3.75),
     )
 }
-
-STARTUP = Workload("startup", requests=1, own_tokens=16, output_tokens=1)
-"""The first request of a new process, timed from before that process exists."""

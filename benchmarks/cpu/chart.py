@@ -1,100 +1,72 @@
-"""Draws a contest's results: `python -m benchmarks.cpu.chart RESULTS.json docs/peers.svg`."""
+"""Draws a run's results: `python -m benchmarks.cpu.chart RESULTS.json docs/peers.svg`."""
 
 import argparse
-import json
-from collections.abc import Callable
 from pathlib import Path
 
 from matplotlib import pyplot
 from matplotlib.axes import Axes
+from matplotlib.patches import Patch
 
 from benchmarks.cpu.engines import PEERS
-from benchmarks.cpu.results import EngineResults, Results
-from benchmarks.workloads import Workload
+from benchmarks.cpu.results import Results, load
+from benchmarks.cpu.rows import Row, rows_of
 
 INK = "#767d86"
 """This and the bars' colours stand out on white and on black, so there is no background."""
-COLOURS = {"callboard": "#2f81f7", "vllm": "#d9822b", "llama.cpp": "#3fa58a", "transformers": INK}
-STYLE = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "peers",
-    "font.size": 9,
-    "text.color": INK,
-    "xtick.color": INK,
+COLOURS = {
+    "callboard": "#2f81f7",
+    "llama.cpp": "#3fa58a",
+    "ik_llama.cpp": "#b5a030",
+    "openvino": "#a371f7",
+    "vllm": "#d9692b",
+    "transformers": INK,
 }
+COLUMNS = 3
+STYLE = {"svg.fonttype": "none", "svg.hashsalt": "peers", "font.size": 9, "text.color": INK}
 
 
-def draw(results: Results, path: Path) -> None:
-    panels = [
-        panel
-        for panel in (
-            (
-                "Tokens a second, each group to its own scale\n(higher is better)",
-                results.at_once,
-                _rate,
-            ),
-            ("Poisson p99 gap, ms\n(lower is better)", results.arriving, _gap),
-        )
-        if panel[1]
-    ]
+def draw(contests: list[Results], path: Path) -> None:
+    """Each row has a panel and a scale of its own, since rates are orders of magnitude apart."""
+    rows = [row for contest in contests for row in rows_of(contest) if row.speed_up]
+    if not rows:
+        raise SystemExit("No row has both callboard and a peer.")
+    lines = [rows[start : start + COLUMNS] for start in range(0, len(rows), COLUMNS)]
+    bars = [max(len(row.repeats.keys() & COLOURS) for row in line) for line in lines]
     with pyplot.rc_context(STYLE):
-        widths = [len(workloads) for _, workloads, _ in panels]
-        figure, (all_axes,) = pyplot.subplots(
-            ncols=len(panels),
-            width_ratios=widths,
-            figsize=(8.5, 3),
+        figure, grid = pyplot.subplots(
+            nrows=len(lines),
+            ncols=COLUMNS,
+            height_ratios=bars,
+            figsize=(8.5, 0.9 + 0.35 * len(lines) + 0.16 * sum(bars)),
             layout="constrained",
             squeeze=False,
         )
-        for axes, (title, workloads, value_of) in zip(all_axes, panels, strict=True):
-            axes.set_title(title, fontsize=10)
-            _draw_panel(axes, results, workloads, value_of)
-        figure.legend(
-            *all_axes[0].get_legend_handles_labels(),
-            loc="outside lower center",
-            ncols=len(COLOURS),
-            frameon=False,
+        for axes in grid.flat:
+            axes.set_axis_off()
+        for place, row in enumerate(rows):
+            _draw_row(grid.flat[place], row, bars[place // COLUMNS])
+        cut = ", cut down to AVX2" if contests[0].settings.avx2 else ""
+        figure.suptitle(
+            "Tokens a second, or seconds to start, and callboard's speed-up over the fastest peer\n"
+            f"{contests[0].settings.threads} threads of {contests[0].processor}{cut}",
+            fontsize=10,
         )
+        keys = [
+            Patch(color=colour, label=PEERS.get(name, name))
+            for name, colour in COLOURS.items()
+            if any(name in row.repeats for row in rows)
+        ]
+        figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
         figure.savefig(path, transparent=True, metadata={"Date": None})
 
 
-def _rate(engine: EngineResults, workload: Workload) -> float | None:
-    return engine.tokens_per_second(workload)
-
-
-def _gap(engine: EngineResults, workload: Workload) -> float | None:
-    seconds = engine.median(workload, "p99_gap")
-    return seconds and seconds * 1000
-
-
-def _draw_panel(
-    axes: Axes,
-    results: Results,
-    workloads: list[Workload],
-    value_of: Callable[[EngineResults, Workload], float | None],
-) -> None:
-    """Each workload has a scale of its own, since their rates are an order of magnitude apart."""
-    width, labelled = 0.9 / len(COLOURS), set()
-    for place, workload in enumerate(workloads):
-        values = {
-            name: value
-            for name in COLOURS
-            if name in results.engines and (value := value_of(results.engines[name], workload))
-        }
-        for slot, (name, value) in enumerate(values.items()):
-            bar = axes.bar(
-                place + (slot - (len(values) - 1) / 2) * width,
-                value / max(values.values()),
-                width * 0.9,
-                color=COLOURS[name],
-                label=None if name in labelled else PEERS.get(name, name),
-            )
-            axes.bar_label(bar, [f"{value:,.0f}"], fontsize=8, padding=2, rotation=90)
-            labelled.add(name)
-    names = [workload.name.replace("-", "-\n") for workload in workloads]
-    axes.set_xticks(range(len(workloads)), names, fontsize=10)
-    axes.set(yticks=[], ylim=(0, 1.25), xlim=(-0.5, len(workloads) - 0.5), frame_on=False)
-    axes.tick_params(length=0)
+def _draw_row(axes: Axes, row: Row, places: int) -> None:
+    names = [name for name in COLOURS if name in row.repeats]
+    values = [row.medians[name] for name in names]
+    bars = axes.barh(range(len(names)), values, color=[COLOURS[name] for name in names])
+    axes.bar_label(bars, list(map(row.written, values)), fontsize=8, padding=3)
+    axes.set(xlim=(0, 1.3 * max(values)), ylim=(places - 0.5, -0.5))
+    axes.set_title(f"{row.label}: {row.speed_up:.2f}x", loc="left", fontsize=9, weight="bold")
 
 
 if __name__ == "__main__":
@@ -102,4 +74,4 @@ if __name__ == "__main__":
     parser.add_argument("results", type=Path, help="what benchmarks.cpu wrote with --json")
     parser.add_argument("chart", type=Path, help="the SVG file to write")
     arguments = parser.parse_args()
-    draw(Results.from_json(json.loads(arguments.results.read_text())), arguments.chart)
+    draw(load(arguments.results), arguments.chart)

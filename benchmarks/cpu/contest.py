@@ -2,101 +2,79 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
 
-from benchmarks.cpu.engines import INTERFACES, PEERS
-from benchmarks.cpu.results import EngineResults, Results
+from benchmarks.cpu.engines import PEERS
+from benchmarks.cpu.results import Results
+from benchmarks.cpu.turns import SLOW_START_SECONDS, engines_due
 from benchmarks.cpu.worker_handle import WorkerFailed, WorkerHandle
-from benchmarks.workloads import Workload
-
-SLOW_RUN_SECONDS = 3.0
-"""transformers does not repeat a run that took longer than this."""
-FAR_BEHIND = 1.5
-"""A peer that took this many times as long as another peer does not repeat its run."""
-SLOW_START_SECONDS = 15.0
-"""No peer repeats a start that took longer than this."""
+from benchmarks.measurement import Measurement
+from benchmarks.workloads import FIRST_COMPILE, START, Workload
 
 
-def run_contest(results: Results, *, time_startup: bool = False) -> Iterator[Workload]:
-    """Fill in `results`, and yield each workload once it is done and all engines are stopped.
-
-    An engine that fails drops out, and the others go on.
-    """
+def run_contest(results: Results, after_each_run: Callable[[], None] = lambda: None) -> None:
+    """Fill in `results`. An engine that fails drops out, and the others go on."""
     with contextlib.ExitStack() as stack:
-        workers = []
-        for name, engine in results.engines.items():
-            worker = stack.enter_context(contextlib.closing(WorkerHandle(name, results.settings)))
-            with _noting_failure(engine):
-                first_start = worker.seconds_to_first_token()
-                _progress(f"{name} started in {first_start:.1f} s")
-                engine.version = worker.version()
-                engine.first_token_peak_bytes = worker.peak_bytes()
-                workers.append(worker)
-                if time_startup:
-                    engine.startup_seconds = _time_starts(name, first_start, results)
+        contest = _Contest(results, stack)
         for workload in results.workloads:
-            _run_workload(workload, workers, results)
-            yield workload
+            for repeat in range(results.repeats):
+                for name in engines_due(workload, repeat, results):
+                    contest.take_turn(name, workload, repeat)
+                    after_each_run()
 
 
-def _time_starts(name: str, first_start: float, results: Results) -> list[float]:
-    """The first start fills the caches of files and kernels, so it counts only as a last resort."""
-    if name in PEERS and first_start > SLOW_START_SECONDS:
-        return [first_start]
-    starts = []
-    for _ in range(results.repeats):
-        with contextlib.closing(WorkerHandle(name, results.settings)) as worker:
-            starts.append(worker.seconds_to_first_token())
-    return starts
+class _Contest:
+    def __init__(self, results: Results, stack: contextlib.ExitStack) -> None:
+        self._results, self._stack = results, stack
+        self._workers: dict[str, WorkerHandle] = {}
+        self._first_starts: dict[str, Measurement] = {}
 
+    def take_turn(self, name: str, workload: Workload, repeat: int) -> None:
+        engine = self._results.engines[name]
+        try:
+            run = self._measure(name, workload, repeat)
+        except WorkerFailed as error:
+            engine.failure = str(error)
+            _progress(engine.failure)
+            return
+        if run is None:
+            engine.unsupported.append(workload.name)
+        else:
+            engine.runs.setdefault(workload.name, []).append(run)
+            rate = f", {workload.counted_tokens / run.seconds:,.1f} tokens/s"
+            remark = "" if workload.is_a_start else rate
+            _progress(f"{workload.name} {repeat + 1}: {name} {run.seconds:.2f} s{remark}")
 
-def _run_workload(workload: Workload, workers: list[WorkerHandle], results: Results) -> None:
-    for repeat in range(results.repeats):
-        is_due = _is_worth_running if repeat == 0 else _is_worth_repeating
-        for worker in workers:
-            engine = results.engines[worker.engine]
-            if engine.failure or not is_due(worker.engine, workload, results):
-                continue
-            with _noting_failure(engine):
-                if repeat == 0 and not worker.prepare(workload):
-                    engine.unsupported.append(workload.name)
-                    continue
-                run = worker.run(workload, seed=repeat)
-                engine.runs.setdefault(workload.name, []).append(run)
-                engine.peak_bytes = worker.peak_bytes()
-                rate = workload.counted_tokens / run.seconds
-                _progress(f"{workload.name} {repeat + 1}: {worker.engine} {rate:,.0f} tokens/s")
+    def _measure(self, name: str, workload: Workload, repeat: int) -> Measurement | None:
+        if workload == FIRST_COMPILE:
+            with tempfile.TemporaryDirectory() as empty:
+                return self._time_start(name, NUMBA_CACHE_DIR=empty)
+        # Even before a timed start, since the first one fills the caches of files and kernels.
+        worker = self._loaded(name)
+        if workload == START:
+            first = self._first_starts[name]
+            if name in PEERS and first.seconds > SLOW_START_SECONDS:
+                return replace(first, settings="its first start, which may have met cold caches")
+            return self._time_start(name)
+        if repeat == 0 and not worker.prepare(workload):
+            return None
+        return worker.run(workload, seed=repeat)
 
+    def _loaded(self, name: str) -> WorkerHandle:
+        """An engine is started when a row first needs it."""
+        if name not in self._workers:
+            worker = WorkerHandle(name, self._results.settings)
+            self._workers[name] = self._stack.enter_context(contextlib.closing(worker))
+            self._first_starts[name] = worker.first_token()
+            self._results.engines[name].version = worker.version()
+            _progress(f"{name} started in {self._first_starts[name].seconds:.1f} s")
+        return self._workers[name]
 
-def _is_worth_running(name: str, workload: Workload, results: Results) -> bool:
-    """transformers' rows that sample are long, so it runs them only in vLLM's absence."""
-    return not (name == "transformers" and workload.temperature > 0 and "vllm" in results.engines)
-
-
-def _is_worth_repeating(name: str, workload: Workload, results: Results) -> bool:
-    """Most of a run's time would otherwise go on peers that no ratio depends on."""
-    first_runs = {
-        other: engine.runs[workload.name][0].seconds
-        for other, engine in results.engines.items()
-        if workload.name in engine.runs
-    }
-    if name not in first_runs:
-        return False
-    if name in INTERFACES:
-        return True
-    if name == "transformers" and first_runs[name] > SLOW_RUN_SECONDS:
-        return False
-    fastest_peer = min(seconds for other, seconds in first_runs.items() if other in PEERS)
-    return first_runs[name] < FAR_BEHIND * fastest_peer
-
-
-@contextlib.contextmanager
-def _noting_failure(engine: EngineResults) -> Iterator[None]:
-    try:
-        yield
-    except WorkerFailed as error:
-        engine.failure = str(error)
-        _progress(engine.failure)
+    def _time_start(self, name: str, **variables: str) -> Measurement:
+        with contextlib.closing(WorkerHandle(name, self._results.settings, **variables)) as worker:
+            return worker.first_token()
 
 
 def _progress(message: str) -> None:

@@ -1,35 +1,45 @@
-"""Measures how fast this machine can read memory and multiply in bf16."""
+"""Measures how fast this machine can read memory and multiply floating-point numbers."""
 
+import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import llvmlite.binding
 import numba
 import numpy as np
-import torch
 from llvmlite import ir
 from numba.extending import intrinsic
 
+from benchmarks.cpu import processor
 from benchmarks.roofline import Machine
 
 ATTEMPTS = 4
 BUFFER_BYTES = 512 << 20  # Far more than the caches of a few cores hold.
 STREAM_WORDS = 64
 ACCUMULATORS = 15  # Independent chains, enough to hide the instruction's latency.
-FLOPS_PER_DOT_PRODUCT = 64  # 32 pairs of bf16, multiplied and added.
+ROUNDS = 20_000_000
+MULTIPLY_ADDS = {
+    "fma": ("vfmadd231ps", "ymm", 8),
+    "avx512f": ("vfmadd231ps", "zmm", 16),
+    "avx512bf16": ("vdpbf16ps", "zmm", 32),
+}
+"""By the feature that it needs: an instruction, its registers, and the products that it sums."""
 MATRIX_SIDE = 1536
 
 
-def measure_machine(threads: int) -> Machine:
+def measure_machine(threads: int, avx2: bool = False) -> Machine:
     """The best of several attempts and methods, since noise only ever slows a probe down."""
+    features = processor.features(avx2)
     with ThreadPoolExecutor(threads) as pool:
-        flops = _matrix_product_flops(threads)
-        if llvmlite.binding.get_host_cpu_features().get("avx512bf16"):
-            flops = max(flops, _dot_product_flops(pool, threads))
-        return Machine(_read_bytes_per_second(pool, threads), flops)
+        flops = [
+            _instruction_flops(pool, threads, *MULTIPLY_ADDS[feature])
+            for feature in features & MULTIPLY_ADDS.keys()
+        ]
+        if not flops or "amx-bf16" in features:
+            flops.append(_matrix_product_flops(threads))
+        return Machine(_read_bytes_per_second(pool, threads), max(flops))
 
 
 def _best_seconds(work: Callable[[], object]) -> float:
@@ -49,7 +59,7 @@ def _read_bytes_per_second(pool: ThreadPoolExecutor, threads: int) -> float:
         return _best_seconds(lambda: list(pool.map(read, shares)))
 
     # One stream may keep too few loads in flight to fill a core's path to memory.
-    readers = [np.max, *(partial(_read, streams=streams) for streams in (2, 4))]
+    readers = [np.max, *(functools.partial(_read, streams=streams) for streams in (2, 4))]
     return BUFFER_BYTES / min(map(seconds, readers))
 
 
@@ -67,6 +77,8 @@ def _read(words: np.ndarray, streams: int) -> int:
 
 def _matrix_product_flops(threads: int) -> float:
     """torch's own kernels, which know AMX and Arm. Without bf16 hardware, float32 is faster."""
+    import torch  # Most processors are measured without it.
+
     torch.set_num_threads(threads)
 
     def flops(dtype: torch.dtype, side: int) -> float:
@@ -78,28 +90,37 @@ def _matrix_product_flops(threads: int) -> float:
     return flops(dtype, MATRIX_SIDE)
 
 
-def _dot_product_flops(pool: ThreadPoolExecutor, threads: int) -> float:
-    """The AVX-512 bf16 instruction on registers alone, which no real kernel can beat."""
+def _instruction_flops(
+    pool: ThreadPoolExecutor, threads: int, instruction: str, register: str, products: int
+) -> float:
+    """One instruction on registers alone, which no real kernel can beat."""
+    spin = _spinner(instruction, register)
+    seconds = _best_seconds(lambda: list(pool.map(spin, [ROUNDS] * threads)))
+    return threads * ROUNDS * ACCUMULATORS * 2 * products / seconds
+
+
+@functools.cache
+def _spinner(instruction: str, register: str) -> Callable[[int], None]:
+    """Assembly, because a compiler would drop arithmetic whose result nobody reads."""
     llvmlite.binding.initialize_native_asmparser()
-    rounds = 20_000_000
-    seconds = _best_seconds(lambda: list(pool.map(_spin_dot_products, [rounds] * threads)))
-    return threads * rounds * ACCUMULATORS * FLOPS_PER_DOT_PRODUCT / seconds
+    *sums, factor = (f"%{register}{number}" for number in range(ACCUMULATORS + 1))
+    one_round = _assembly("\n".join(f"{instruction} {factor}, {factor}, {each}" for each in sums))
+    clear = _assembly("vzeroall")  # Whatever the registers held could be denormal, and slow.
+
+    @numba.njit(nogil=True)
+    def spin(rounds: int) -> None:
+        clear()
+        for _ in range(rounds):
+            one_round()
+        clear()
+
+    return spin
 
 
-@intrinsic
-def _dot_product_round(typing_context: Any) -> Any:
+def _assembly(code: str) -> Callable[[], None]:
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-        # Assembly, because a compiler would drop arithmetic whose result nobody reads.
-        registers = [f"zmm{number}" for number in range(ACCUMULATORS)]
-        code = "\n".join(f"vdpbf16ps %zmm15, %zmm15, %{register}" for register in registers)
-        clobbers = ",".join(f"~{{{register}}}" for register in registers)
+        clobbers = ",".join(f"~{{xmm{number}}}" for number in range(ACCUMULATORS + 1))
         builder.asm(ir.FunctionType(ir.VoidType(), []), code, clobbers, [], side_effect=True)
         return context.get_dummy_value()
 
-    return numba.void(), generate
-
-
-@numba.njit(nogil=True)
-def _spin_dot_products(rounds: int) -> None:
-    for _ in range(rounds):
-        _dot_product_round()
+    return intrinsic(lambda typing_context: (numba.void(), generate))

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+CPU_PATH = "callboard, callboard_runtime.loading, callboard_runtime.backends.cpu.runner"
+
 
 def process_group_peak_bytes() -> int:
     """The sum of the peaks in this process's group, since an engine may be several processes."""
@@ -19,8 +21,8 @@ def process_group_peak_bytes() -> int:
 
 
 def bare_import_bytes() -> int:
-    """What callboard's largest dependencies take before anything is loaded."""
-    program = "import torch, numba, tokenizers; print(open('/proc/self/status').read())"
+    """What a process takes that has imported callboard's CPU path, and has loaded nothing."""
+    program = f"import {CPU_PATH}; print(open('/proc/self/status').read())"
     status = subprocess.check_output([sys.executable, "-c", program], text=True)
     return _status_bytes(status, "VmRSS")
 

@@ -1,132 +1,146 @@
-"""A run's results as Markdown."""
+"""A run's results as Markdown. To print them again: `python -m benchmarks.cpu.report FILE`."""
 
-import statistics
+import argparse
+from pathlib import Path
 
-from benchmarks.cpu.engines import PEERS
-from benchmarks.cpu.results import EngineResults, Results
+from benchmarks.cpu.engines import ENGINES, PEERS
+from benchmarks.cpu.results import EngineResults, Results, load
+from benchmarks.cpu.rows import Row, rows_of
 from benchmarks.markdown import cell, table
-from benchmarks.roofline import tokens_per_second_limit
-from benchmarks.workloads import Workload
+from benchmarks.workloads import START, Workload
 
 MEBIBYTE = 1 << 20
 MILLISECOND = 1e-3
+LATENCIES = {
+    "First token": "first_token",
+    "p99 first token": "p99_first_token",
+    "Gap": "median_gap",
+    "p99 gap": "p99_gap",
+}
+LEGEND = """\
+Rates are output tokens a second with prefill included, prompt tokens for a prefill, and tokens
+after the first for a decode. `start` is the time from before the process exists to the first token,
+and `compile` is that with no compiled kernels. The speed-up is over the fastest peer."""
 
 
-def report(results: Results) -> str:
-    sections = [_heading(results)]
-    if results.at_once:
-        sections += [
-            "Tokens a second: output tokens with prefill included, or prompt tokens for `prefill`.",
-            _throughput(results),
-            "Milliseconds to the first token / median gap between tokens / p99 gap.",
-            _latency(results),
-        ]
-    if results.arriving:
-        sections += [
-            "Poisson arrivals with mixed lengths and cancels. Times are in milliseconds.",
-            _under_load(results),
-        ]
-    sections += ["Start-up and peak resident memory.", _footprint(results), _notes(results)]
-    return "\n\n".join(sections)
-
-
-def _heading(results: Results) -> str:
-    return f"{results.model} in bf16 on {machine_sentences(results)}"
+def report(contests: list[Results], all_latencies: bool = False) -> str:
+    engines = [name for name in ENGINES if any(name in each.engines for each in contests)]
+    sections = [
+        f"On {machine_sentences(contests[0])}",
+        LEGEND,
+        _speeds(contests, engines),
+        _latencies(contests, all_latencies),
+        _memory(contests, engines),
+        "\n".join(f"- {note}" for note in _notes(contests, engines)),
+    ]
+    return "\n\n".join(filter(None, sections))
 
 
 def machine_sentences(results: Results) -> str:
-    machine = results.machine
+    machine, settings = results.machine, results.settings
     slowest_reads = min(sample.read_bytes_per_second for sample in results.machine_samples)
+    cut = ", with every engine cut down to AVX2" if settings.avx2 else ""
     return (
-        f"{results.settings.threads} threads of {results.processor}, "
-        f"median of {results.repeats}. The limits come from the best rates of this run: "
+        f"{settings.threads} threads of {results.processor}{cut}, "
+        f"median of up to {results.repeats}. The limits come from the best rates of this run: "
         f"{machine.flops / 1e9:,.0f} GFLOP/s and {machine.read_bytes_per_second / 1e9:.0f} GB/s "
         f"of reads (down to {slowest_reads / 1e9:.0f} at times), with a bf16 weight in 12 bits."
     )
 
 
-def _throughput(results: Results) -> str:
-    def row(workload: Workload) -> list[str]:
-        rates = {name: each.tokens_per_second(workload) for name, each in results.engines.items()}
-        limit = tokens_per_second_limit(workload, results.shape, results.machine)
-        ours = rates.get("callboard")
-        peers = [rate for name, rate in rates.items() if rate and name in PEERS]
-        return [
-            f"`{workload.name}`",
-            *(cell(rate, "{:,.0f}") for rate in [*rates.values(), limit]),
-            cell(ours, "{:.2f}x", unit=max(peers)) if peers else "",
-            cell(ours, "{:.0%}", unit=limit),
-        ]
+def _speeds(contests: list[Results], engines: list[str]) -> str:
+    def figure(row: Row, name: str, contest: Results) -> str:
+        if name not in row.repeats:
+            return ""
+        is_single = len(row.repeats[name]) == 1 and contest.repeats > 1
+        return row.written(row.medians[name]) + ("*" if is_single else "")
 
-    header = ["Workload", *results.engines, "Limit", "To fastest peer", "Of limit"]
-    return table(header, map(row, results.at_once))
-
-
-def _latency(results: Results) -> str:
-    def figures(engine: EngineResults, workload: Workload) -> str:
-        templates = {"first_token": "{:,.0f}", "median_gap": "{:,.1f}", "p99_gap": "{:,.1f}"}
-        cells = [
-            cell(engine.median(workload, figure), template, MILLISECOND)
-            for figure, template in templates.items()
-        ]
-        return " / ".join(filter(None, cells))
-
-    rows = [
-        [f"`{workload.name}`", *(figures(engine, workload) for engine in results.engines.values())]
-        for workload in results.at_once
-    ]
-    return table(["Workload", *results.engines], rows)
-
-
-def _under_load(results: Results) -> str:
-    figures = {
-        "First token": "first_token",
-        "p99 first token": "p99_first_token",
-        "Gap": "median_gap",
-        "p99 gap": "p99_gap",
-    }
-    rows = [
+    lines = [
         [
-            f"`{workload.name}`, {workload.arrivals_per_second:g} a second: {name}",
-            *(cell(engine.median(workload, f), "{:,.1f}", MILLISECOND) for f in figures.values()),
-            cell(engine.tokens_per_second(workload), "{:,.0f}"),
+            row.label,
+            row.workload.sizes,
+            *(figure(row, name, contest) for name in engines),
+            cell(row.speed_up, "{:.2f}x"),
+            row.written(row.limit) if row.limit else "",
         ]
-        for workload in results.arriving
-        for name, engine in results.engines.items()
-        if workload.name in engine.runs
+        for contest in contests
+        for row in rows_of(contest)
     ]
-    return table(["Load", *figures, "Tokens/s"], rows)
+    return table(["Row", "Requests, in / out", *_titles(engines), "Speed-up", "Limit"], lines)
 
 
-def _footprint(results: Results) -> str:
-    def row(name: str, engine: EngineResults) -> list[str]:
-        starts = engine.startup_seconds
+def _latencies(contests: list[Results], of_all_rows: bool) -> str:
+    """They are the point of the rows whose requests arrive at random, so those always have them."""
+
+    def cells(engine: EngineResults, workload: Workload) -> list[str]:
+        medians = (engine.median(workload, figure) for figure in LATENCIES.values())
+        return [cell(median, "{:,.1f}", MILLISECOND) for median in medians]
+
+    lines = [
+        [f"{contest.model} {workload.name}: {PEERS.get(name, name)}", *figures]
+        for contest in contests
+        for workload in contest.workloads
+        if workload.arrivals_per_second or (of_all_rows and not workload.is_a_start)
+        for name, engine in contest.engines.items()
+        if any(figures := cells(engine, workload))
+    ]
+    return table(["Milliseconds", *LATENCIES], lines) if lines else ""
+
+
+def _memory(contests: list[Results], engines: list[str]) -> str:
+    def line(contest: Results) -> list[str]:
+        peaks = {name: each.median(START, "peak_bytes") for name, each in contest.engines.items()}
+        imports, weights = contest.bare_import_bytes, contest.weight_bytes
+        ours = peaks.get("callboard")
+        sizes = [*map(peaks.get, engines), imports, weights]
+        beyond_imports = (ours - imports) / weights if ours and imports and weights else None
         return [
-            name,
-            cell(statistics.median(starts) if starts else None, "{:.2f} s"),
-            cell(engine.first_token_peak_bytes, "{:,.0f} MiB", MEBIBYTE),
-            cell(engine.peak_bytes, "{:,.0f} MiB", MEBIBYTE),
+            contest.model,
+            *(cell(size, "{:,.0f}", MEBIBYTE) for size in sizes),
+            cell(beyond_imports, "{:.2f}x"),
         ]
 
-    header = ["Engine", "Process start to first token", "Peak by first token", "Peak in the run"]
-    return table(header, (row(name, engine) for name, engine in results.engines.items()))
+    lines = [line(contest) for contest in contests if START in contest.workloads]
+    header = ["Peak MiB by the first token", *_titles(engines), "Our imports", "Weights"]
+    return table([*header, "(Ours - imports) / weights"], lines) if lines else ""
 
 
-def _notes(results: Results) -> str:
-    notes = [f"The weights take {results.shape.weight_bytes / MEBIBYTE:,.0f} MiB."]
-    if results.bare_import_bytes:
-        size = results.bare_import_bytes / MEBIBYTE
-        notes.append(f"Importing torch, numba and tokenizers alone takes {size:,.0f} MiB.")
-    for name, engine in results.engines.items():
-        remarks = [engine.version, "**failed**" if engine.failure else ""]
-        once = [f"`{workload}`" for workload, runs in engine.runs.items() if len(runs) == 1]
-        once += ["start-up"] if len(engine.startup_seconds) == 1 else []
-        if once and results.repeats > 1:
-            remarks.append(f"timed once: {', '.join(once)}")
-        remarks += [
-            f"`{workload}` with {runs[0].settings}"
-            for workload, runs in engine.runs.items()
-            if runs and runs[0].settings
-        ]
-        notes.append(f"{name}: {'; '.join(filter(None, remarks))}.")
-    return "\n".join(f"- {note}" for note in notes)
+def _notes(contests: list[Results], engines: list[str]) -> list[str]:
+    notes = ["A figure with * was timed once."] if contests[0].repeats > 1 else []
+    if contests[0].settings.peer_dtype == "float32" and {"vllm", "transformers"} & set(engines):
+        notes.append("There are no bf16 instructions, so vLLM and transformers mostly use float32.")
+    notes += [f"{PEERS.get(name, name)}: {_remarks(name, contests)}." for name in engines]
+    notes += [
+        f"Left out of {contest.model}, for want of a program or a file in the peers' folder: "
+        f"{', '.join(_titles(contest.missing))}."
+        for contest in contests
+        if contest.missing
+    ]
+    return notes
+
+
+def _remarks(name: str, contests: list[Results]) -> str:
+    entered = {each.model: each.engines[name] for each in contests if name in each.engines}
+    rows_by_choice: dict[str, list[str]] = {}
+    for model, engine in entered.items():
+        for workload, (first_run, *_) in engine.runs.items():
+            if first_run.settings:
+                rows_by_choice.setdefault(first_run.settings, []).append(f"{model} {workload}")
+    remarks = [
+        *dict.fromkeys(engine.version for engine in entered.values()),
+        *(f"**failed** on {model}" for model, engine in entered.items() if engine.failure),
+        *(f"{choice} ({', '.join(rows)})" for choice, rows in rows_by_choice.items()),
+    ]
+    return "; ".join(filter(None, remarks)) or "no remarks"
+
+
+def _titles(engines: list[str]) -> list[str]:
+    return [PEERS.get(name, name) for name in engines]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, help="what benchmarks.cpu wrote with --json")
+    parser.add_argument("--latencies", action="store_true", help="give them for every row")
+    arguments = parser.parse_args()
+    print(report(load(arguments.results), arguments.latencies))

@@ -1,12 +1,12 @@
-"""Everything that a run found, in a form that `dataclasses.asdict` turns into JSON."""
+"""Everything that a run found, and the JSON file that keeps it."""
 
-import platform
-import re
+import json
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from benchmarks.cpu.processor import description
 from benchmarks.cpu.settings import Settings
 from benchmarks.measurement import Measurement
 from benchmarks.roofline import Machine, ModelShape
@@ -19,9 +19,6 @@ class EngineResults:
     runs: dict[str, list[Measurement]] = field(default_factory=dict)
     """The repeats of each workload, by its name."""
     unsupported: list[str] = field(default_factory=list)
-    startup_seconds: list[float] = field(default_factory=list)
-    first_token_peak_bytes: int | None = None
-    peak_bytes: int | None = None
     failure: str | None = None
 
     def median(self, workload: Workload, figure: str) -> float | None:
@@ -34,13 +31,10 @@ class EngineResults:
         return None if seconds is None else workload.counted_tokens / seconds
 
 
-def _processor_name() -> str:
-    found = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
-    return found[1] if found else platform.machine()
-
-
 @dataclass
 class Results:
+    """One contest: a model in one format, on which the engines are started once."""
+
     model: str
     shape: ModelShape
     settings: Settings
@@ -48,8 +42,14 @@ class Results:
     workloads: list[Workload]
     engines: dict[str, EngineResults]
     machine_samples: list[Machine] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    """The engines that were left out for want of a program or a file."""
+    row_seconds: float | None = None
+    """If given, a row is not repeated once the engines that would repeat it have had this long."""
+    weight_bytes: int | None = None
+    """The size of the files of weights that callboard loads."""
     bare_import_bytes: int | None = None
-    processor: str = field(default_factory=_processor_name)
+    processor: str = field(default_factory=description)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Results":
@@ -67,14 +67,6 @@ class Results:
         return cls(**fields | nested)
 
     @property
-    def at_once(self) -> list[Workload]:
-        return [each for each in self.workloads if not each.arrivals_per_second]
-
-    @property
-    def arriving(self) -> list[Workload]:
-        return [each for each in self.workloads if each.arrivals_per_second]
-
-    @property
     def has_failures(self) -> bool:
         return any(engine.failure for engine in self.engines.values())
 
@@ -85,3 +77,14 @@ class Results:
             max(sample.read_bytes_per_second for sample in self.machine_samples),
             max(sample.flops for sample in self.machine_samples),
         )
+
+
+def save(contests: list[Results], path: Path) -> None:
+    # Moved into place, so that an interruption leaves the earlier file whole.
+    draft = path.with_name(f"{path.name}.part")
+    draft.write_text(json.dumps(list(map(asdict, contests)), indent=1) + "\n")
+    draft.replace(path)
+
+
+def load(path: Path) -> list[Results]:
+    return [Results.from_json(each) for each in json.loads(path.read_text())]

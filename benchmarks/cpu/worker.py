@@ -17,6 +17,8 @@ def answer(engine: Engine, command: dict[str, Any]) -> Any:
     match command:
         case {"action": "version"}:
             return engine.version()
+        case {"action": "first_token", "prompt": prompt}:
+            return engine.first_token(prompt)
         case {"action": "peak_bytes"}:
             return engine.peak_bytes()
         case {"action": "prepare", "workload": fields}:

@@ -8,17 +8,17 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from benchmarks.cpu.environment import environment_for, python_for
 from benchmarks.cpu.settings import Settings
 from benchmarks.measurement import Measurement
 from benchmarks.prose import prose_prompts
-from benchmarks.workloads import STARTUP, Workload
+from benchmarks.workloads import START, Workload
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 EXIT_GRACE_SECONDS = 10
@@ -30,14 +30,15 @@ class WorkerFailed(Exception):
 
 
 class WorkerHandle:
-    def __init__(self, engine: str, settings: Settings) -> None:
+    def __init__(self, engine: str, settings: Settings, **variables: str) -> None:
         self.engine, self._settings = engine, settings
-        python = settings.vllm_python if engine == "vllm" else sys.executable
+        python, environment = python_for(engine, settings), environment_for(engine, settings)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - `close` closes it
         self._started = time.perf_counter()
         self._process = subprocess.Popen(
-            [str(python), "-m", "benchmarks.cpu.worker", engine, json.dumps(asdict(settings))],
+            [python, "-m", "benchmarks.cpu.worker", engine, json.dumps(asdict(settings))],
             cwd=REPOSITORY,
+            env=environment | variables,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -45,16 +46,15 @@ class WorkerHandle:
             process_group=0,  # So that a signal reaches the engine's own children too.
         )
 
-    def seconds_to_first_token(self) -> float:
-        """From the start of the process, so call this first."""
-        self.run(STARTUP, seed=0)
-        return time.perf_counter() - self._started
+    def first_token(self) -> Measurement:
+        """Timed from before the engine's process existed, so call this first."""
+        (prompt,) = START.prompts(self._settings.vocabulary_size, seed=0)
+        own_seconds = self._ask(action="first_token", prompt=prompt)
+        seconds = own_seconds or time.perf_counter() - self._started
+        return Measurement(seconds, [1], peak_bytes=self._ask(action="peak_bytes"))
 
     def version(self) -> str:
         return self._ask(action="version")
-
-    def peak_bytes(self) -> int:
-        return self._ask(action="peak_bytes")
 
     def prepare(self, workload: Workload) -> bool:
         """Warm up for a workload, and say whether the engine can run it."""

@@ -1,18 +1,17 @@
 """Prints the table on standard output and progress on standard error."""
 
 import argparse
-import json
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks.checkpoints import model_shape
-from benchmarks.cpu.arguments import add_contest_options, names, program
-from benchmarks.cpu.contest import run_contest
+from benchmarks.cpu.arguments import add_contest_options, names
 from benchmarks.cpu.engines import INTERFACES
-from benchmarks.cpu.limits import measure_machine
+from benchmarks.cpu.peer_folder import PeerFolder
+from benchmarks.cpu.processor import fastest_dtype
 from benchmarks.cpu.results import EngineResults, Results
+from benchmarks.cpu.series import run_series
 from benchmarks.cpu.settings import Settings
 from benchmarks.features.cases import (
     ADAPTERS,
@@ -24,7 +23,6 @@ from benchmarks.features.cases import (
 )
 from benchmarks.features.files import GGUF_TYPES, ModelFiles
 from benchmarks.features.report import report
-from benchmarks.roofline import Machine
 
 ENGINE_OF = {interface: engine for engine, interface in INTERFACES.items()}
 
@@ -46,19 +44,13 @@ def parse_arguments() -> argparse.Namespace:
         help="the others get one start of vLLM and, unless asked, trio alone and no int8 (135M)",
     )
     add_contest_options(parser, repeats=1)
-    add("--llama-convert", type=program, metavar="PATH", help="runs convert_hf_to_gguf.py")
-    add("--llama-quantize", type=program, metavar="PATH", help="llama.cpp's llama-quantize")
     add(
         "--folder",
         type=Path,
         default=Path.home() / ".cache" / "callboard-benchmarks",
         help="keeps the checkpoints that are made, 9 GB in all (default: %(default)s)",
     )
-    arguments = parser.parse_args()
-    llama_programs = arguments.llama_bench, arguments.llama_convert, arguments.llama_quantize
-    if any(llama_programs) and not all(llama_programs):
-        parser.error("--llama-bench, --llama-convert and --llama-quantize go together")
-    return arguments
+    return parser.parse_args()
 
 
 def contests_for(name: str, arguments: argparse.Namespace) -> Iterator[Results]:
@@ -67,6 +59,12 @@ def contests_for(name: str, arguments: argparse.Namespace) -> Iterator[Results]:
     files = ModelFiles(model, arguments.folder.resolve() / name)
     checkpoint = files.checkpoint()
     shape = model_shape(checkpoint)
+    peers = PeerFolder(arguments.peers)
+    gguf_tools = peers.converter(), peers.quantizer()
+    at_hand = {
+        "vllm": peers.program("vllm"),
+        "llama.cpp": peers.program("llama.cpp") and all(gguf_tools),
+    }
     starts: dict[str, list[str]] = {}
     interfaces = arguments.interfaces or (ENGINE_OF if in_full else ["trio"])
     for feature in arguments.features or [f for f in FEATURES if in_full or f != "int8"]:
@@ -74,11 +72,11 @@ def contests_for(name: str, arguments: argparse.Namespace) -> Iterator[Results]:
     for start, features in starts.items():
         quantize, gguf = start if start in GGUF_TYPES else None, None
         engines = [ENGINE_OF[each] for each in interfaces]
-        if arguments.vllm_python and not quantize and (in_full or start == "plain"):
+        if at_hand["vllm"] and not quantize and (in_full or start == "plain"):
             engines.append("vllm")
-        if arguments.llama_bench and (quantize or start == "plain"):
+        if at_hand["llama.cpp"] and (quantize or start == "plain"):
             engines.append("llama.cpp")
-            gguf = str(files.gguf(quantize, arguments.llama_convert, arguments.llama_quantize))
+            gguf = str(files.gguf(quantize, *gguf_tools))
         settings = Settings(
             model_folder=str(checkpoint),
             vocabulary_size=shape.vocabulary_size,
@@ -86,9 +84,9 @@ def contests_for(name: str, arguments: argparse.Namespace) -> Iterator[Results]:
             speculate=start == "speculation",
             quantize=quantize,
             adapter_folders=[str(files.adapter())] * ADAPTERS if start == "adapters" else [],
-            llama_bench=arguments.llama_bench,
             gguf=gguf,
-            vllm_python=arguments.vllm_python,
+            peers=arguments.peers,
+            peer_dtype=fastest_dtype(),
             vllm_eager=arguments.vllm_eager,
         )
         yield Results(
@@ -98,28 +96,16 @@ def contests_for(name: str, arguments: argparse.Namespace) -> Iterator[Results]:
             repeats=arguments.repeats,
             workloads=[workload_for(f, size, model) for f in features for size in model.sizes],
             engines={engine: EngineResults() for engine in engines},
+            missing=[peer for peer, found in at_hand.items() if not found],
         )
 
 
 def main() -> int:
     arguments = parse_arguments()
     contests = [contest for name in arguments.models for contest in contests_for(name, arguments)]
-    samples: list[Machine] = []
-
-    def save() -> None:
-        if arguments.json:
-            arguments.json.write_text(json.dumps(list(map(asdict, contests)), indent=1) + "\n")
-
-    for contest in contests:
-        print(f"{contest.model}:", file=sys.stderr)
-        samples.append(measure_machine(contest.settings.threads))
-        contest.machine_samples = samples  # One list, so that all rows have the same limits.
-        for _ in run_contest(contest):
-            save()
-    samples.append(measure_machine(contests[0].settings.threads))
-    save()
+    succeeded = run_series(contests, arguments.json)
     print(report(contests))
-    return int(any(contest.has_failures for contest in contests))
+    return int(not succeeded)
 
 
 if __name__ == "__main__":

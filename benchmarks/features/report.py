@@ -32,7 +32,10 @@ def report(contests: list[Results]) -> str:
         for contest in contests
         for workload in contest.workloads
     ]
-    return "\n\n".join([f"On {machine_sentences(contests[0])}", table(header, rows), NOTES])
+    notes = f"{NOTES}\n- vLLM computes in {contests[0].settings.peer_dtype}."
+    if missing := dict.fromkeys(PEERS[name] for each in contests for name in each.missing):
+        notes += f"\n- Not in the peers' folder: {', '.join(missing)}."
+    return "\n\n".join([f"On {machine_sentences(contests[0])}", table(header, rows), notes])
 
 
 def _row(workload: Workload, contest: Results, same_model: list[Results]) -> list[str]:
@@ -43,10 +46,9 @@ def _row(workload: Workload, contest: Results, same_model: list[Results]) -> lis
     limit = tokens_per_second_limit(
         workload, contest.shape, contest.machine, contest.settings.quantize
     )
-    choices = f" with n={workload.choices}" if workload.choices > 1 else ""
     return [
         f"{contest.model} {workload.name}",
-        f"{workload.requests}{choices}, {workload.prompt_tokens} / {workload.output_tokens}",
+        workload.sizes,
         *(cell(rate, "{:,.0f}") + remark for rate, remark in [*ours, *peers, (limit, "")]),
         cell(slowest, "{:.2f}x", unit=fastest_peer) if fastest_peer else "",
         cell(slowest, "{:.0%}", unit=limit),

@@ -1,7 +1,6 @@
 """callboard as a library, through its public streaming API."""
 
 import contextlib
-from importlib.metadata import version
 
 import anyio
 from anyio.from_thread import start_blocking_portal
@@ -20,7 +19,7 @@ class OnTrio(Engine):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         opening = callboard.open_runtime(
-            settings.model_folder,
+            settings.source,
             device="cpu",
             threads=settings.threads,
             speculate=settings.speculate,
@@ -36,6 +35,8 @@ class OnTrio(Engine):
             self._stack = stack.pop_all()
 
     def version(self) -> str:
+        from importlib.metadata import version  # Here, so that no start is timed with it.
+
         return f"{version('callboard')} on {self.loop}"
 
     def run(self, workload: Workload, prompts: list[list[int]]) -> Measurement:

@@ -40,7 +40,7 @@ class _Command(Engine):
 
     def _flags(self) -> list[object]:
         settings = self.settings
-        flags = ["--model", settings.model_folder, "--device", "cpu", "--threads", settings.threads]
+        flags = ["--model", settings.source, "--device", "cpu", "--threads", settings.threads]
         flags.append("--speculate" if settings.speculate else "--no-speculate")
         return [*flags, "--quantize", settings.quantize] if settings.quantize else flags
 

@@ -1,4 +1,4 @@
-"""transformers' `generate` in bf16, with all requests in one batch."""
+"""transformers' `generate`, with all requests in one batch."""
 
 from dataclasses import replace
 
@@ -8,18 +8,14 @@ import transformers
 from benchmarks.cpu.engines import Engine
 from benchmarks.cpu.settings import Settings
 from benchmarks.measurement import Measurement, Timeline
-from benchmarks.workloads import Workload
+from benchmarks.workloads import START, Workload
 
 
 class Transformers(Engine):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         torch.set_num_threads(settings.threads)
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(
-            settings.model_folder, dtype=torch.bfloat16
-        )
-        # A blank configuration has no stop token, and none of the checkpoint's penalties.
-        self._model.generation_config = transformers.GenerationConfig()
+        self._models: dict[str, transformers.PreTrainedModel] = {}
 
     def version(self) -> str:
         return transformers.__version__
@@ -31,9 +27,11 @@ class Transformers(Engine):
     def run(self, workload: Workload, prompts: list[list[int]]) -> Measurement:
         rows = torch.tensor(prompts).repeat_interleave(workload.choices, dim=0)
         sampling = {"temperature": workload.temperature, "top_p": workload.top_p, "top_k": 0}
+        dtype = self._dtype_for(workload)
+        model = self._model(dtype)
         timeline = Timeline()
-        cache = self._prefill_common_tokens(workload, rows)
-        self._model.generate(
+        cache = _prefill_common_tokens(model, workload, rows)
+        model.generate(
             rows,
             attention_mask=torch.ones_like(rows),
             past_key_values=cache,
@@ -42,18 +40,34 @@ class Transformers(Engine):
             streamer=_TimingStreamer(timeline),
             **(sampling if workload.temperature > 0 else {}),
         )
-        return timeline.finish("" if cache is None else "common prompt computed once")
+        remark = "" if cache is None else ", common prompt computed once"
+        return timeline.finish(f"in {dtype}{remark}")
 
-    def _prefill_common_tokens(
-        self, workload: Workload, rows: torch.Tensor
-    ) -> transformers.Cache | None:
-        """`generate` finds no common prefix itself, but a careful user can hand it one."""
-        common = workload.prompt_tokens - 1 if workload.requests == 1 else workload.shared_tokens
-        if workload.sequences == 1 or common == 0:
-            return None
-        cache = self._model(rows[:1, :common], use_cache=True, logits_to_keep=1).past_key_values
-        cache.batch_repeat_interleave(workload.sequences)
-        return cache
+    def _dtype_for(self, workload: Workload) -> str:
+        """Even emulated bf16 is the faster where reading the weights takes most of the time."""
+        is_short = workload.prompt_tokens <= max(workload.output_tokens, START.prompt_tokens)
+        return "bfloat16" if workload.sequences == 1 and is_short else self.settings.peer_dtype
+
+    def _model(self, dtype: str) -> transformers.PreTrainedModel:
+        if dtype not in self._models:
+            self._models[dtype] = transformers.AutoModelForCausalLM.from_pretrained(
+                self.settings.model_folder, dtype=getattr(torch, dtype)
+            )
+            # A blank configuration has no stop token, and none of the checkpoint's penalties.
+            self._models[dtype].generation_config = transformers.GenerationConfig()
+        return self._models[dtype]
+
+
+def _prefill_common_tokens(
+    model: transformers.PreTrainedModel, workload: Workload, rows: torch.Tensor
+) -> transformers.Cache | None:
+    """`generate` finds no common prefix itself, but a careful user can hand it one."""
+    common = workload.prompt_tokens - 1 if workload.requests == 1 else workload.shared_tokens
+    if workload.sequences == 1 or common == 0:
+        return None
+    cache = model(rows[:1, :common], use_cache=True, logits_to_keep=1).past_key_values
+    cache.batch_repeat_interleave(workload.sequences)
+    return cache
 
 
 class _TimingStreamer:

@@ -1,4 +1,4 @@
-"""vLLM's offline engine in bf16, stepped by hand so that each token's arrival is seen."""
+"""vLLM's offline engine, stepped by hand so that each token's arrival is seen."""
 
 import itertools
 import threading
@@ -52,7 +52,7 @@ class Vllm(Engine):
         ]
         self._llm = vllm.LLM(
             settings.model_folder,
-            dtype="bfloat16",
+            dtype=settings.peer_dtype,
             max_model_len=settings.context_tokens,
             enable_prefix_caching=True,
             enforce_eager=settings.vllm_eager,
@@ -63,7 +63,8 @@ class Vllm(Engine):
         self._request_ids = map(str, itertools.count())
 
     def version(self) -> str:
-        return f"{vllm.__version__} {'eager' if self.settings.vllm_eager else 'compiled'}"
+        mode = "eager" if self.settings.vllm_eager else "compiled"
+        return f"{vllm.__version__} in {self.settings.peer_dtype}, {mode}"
 
     def supports(self, workload: Workload) -> bool:
         return workload.window_tokens is None
