@@ -90,6 +90,6 @@ def load_model(source: str | os.PathLike[str], **settings: Unpack[LoadSettings])
     if not isinstance(source, str | os.PathLike):
         raise ModelError(f"a model's source is a name or a path, not {type(source).__name__}")
     checked = apply_checks(settings, _CHECKS, "setting")
-    from callboard_runtime.loading import load_checkpoint  # It imports torch.
+    from callboard_runtime.loading import load_checkpoint  # It imports NumPy.
 
     return Model(*load_checkpoint(source, **checked))

@@ -74,8 +74,8 @@ class _RandomTensors:
     def __contains__(self, name: str) -> bool:
         return name in self.made
 
-    def stored_dtype(self) -> torch.dtype:
-        return self._dtype
+    def stored_dtype(self) -> str:
+        return str(self._dtype).removeprefix("torch.")
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
         tensor = torch.ones(shape, device=self._device, dtype=self._dtype)

@@ -10,8 +10,8 @@ import torch
 from benchmarks.gpu.machine import Target
 from benchmarks.gpu.models import CONFIGS, TINY
 from benchmarks.markdown import cell, table
+from callboard_runtime.backends.reference_weights import TorchLinear
 from callboard_runtime.models.config import parse_config
-from callboard_runtime.models.weights import Linear
 
 MICROSECOND = 1e-6
 _WEIGHT_BYTES = 2**29
@@ -29,7 +29,7 @@ def time_products(target: Target, rows: int, inputs: int, outputs: int) -> list[
     cells = []
     with lane.active():
         x, out = random(rows, inputs), random(rows, outputs)
-        matrices = [Linear(random(outputs, inputs)) for _ in range(copies)]
+        matrices = [TorchLinear(random(outputs, inputs)) for _ in range(copies)]
         for step in (cublas_product, partial(triton_product, deterministic=False)):
             tape = [step(x, matrix, out) for matrix in matrices]
             lane.run(tape)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
-import torch
+import numpy as np
 
 from callboard_runtime.engine.runner import Network
 from callboard_runtime.errors import ModelError
@@ -22,8 +22,11 @@ from callboard_runtime.models.safetensors_folder import weight_files
 from callboard_runtime.models.sources import Checkpoint, open_checkpoint
 from callboard_runtime.models.weights import Tensors
 from callboard_runtime.parts import ModelInfo, ModelParts, assemble
-from callboard_runtime.placement import Placement, name_of, place
+from callboard_runtime.placement import Placement, place
 from callboard_runtime.scheduling.plan import PAGE_SIZE, pages_for
+
+if TYPE_CHECKING:
+    import torch
 
 _HARMLESS_TENSORS = ("lm_head.weight", "rotary_emb.inv_freq")
 _STATE = "one sequence's cache at the full context_length"
@@ -102,7 +105,7 @@ def _plan_weights(
         raise ModelError("quantize: a model that runs through transformers cannot be quantised")
     if quantize and (kinds := {header.format for header in headers.values() if header.layout}):
         raise ModelError(f"quantize: the file is quantised already, as {', '.join(sorted(kinds))}")
-    keeps_halves = placement.backend == "cpu" and placement.dtype == torch.float32
+    keeps_halves = placement.backend == "cpu" and placement.dtype == np.float32
     formats: Counter[str] = Counter()
     for name, size in planned_sizes(headers, placement.dtype, quantize, keeps_halves):
         formats[name] += size
@@ -115,7 +118,7 @@ def _context(own: int, asked: int | None) -> int:
     return asked or own
 
 
-def _state_bytes(config: DecoderConfig, dtype: torch.dtype) -> int:
+def _state_bytes(config: DecoderConfig, dtype: np.dtype[Any]) -> int:
     token_bytes = config.cached_values_per_token * dtype.itemsize
     return _slots(config.context_length) * token_bytes + config.recurrent_bytes
 
@@ -140,7 +143,7 @@ def _load_decoder(
 
 
 def _open_backend(config: DecoderConfig, tensors: Tensors, placement: Placement) -> Network:
-    # Imported late, since each brings a compiler that the others do not need.
+    # Imported late, since each brings torch or a compiler that the others do not need.
     if placement.backend == "cpu":
         from callboard_runtime.backends.cpu.runner import CpuNetwork
 
@@ -148,10 +151,16 @@ def _open_backend(config: DecoderConfig, tensors: Tensors, placement: Placement)
     if placement.backend == "cuda":
         from callboard_runtime.backends.cuda.runner import CudaNetwork
 
-        return CudaNetwork(config, tensors, placement.device, placement.dtype)
+        return CudaNetwork(config, tensors, *_for_torch(placement))
     from callboard_runtime.backends.reference import ReferenceNetwork
 
-    return ReferenceNetwork(config, tensors, placement.device, placement.dtype)
+    return ReferenceNetwork(config, tensors, *_for_torch(placement))
+
+
+def _for_torch(placement: Placement) -> tuple["torch.device", "torch.dtype"]:
+    import torch  # The back end that asks has imported it already.
+
+    return torch.device(placement.device), getattr(torch, placement.dtype.name)
 
 
 def _load_foreign(
@@ -171,9 +180,10 @@ def _load_foreign(
     config = ForeignConfig.read(folder)
     own = config.context_length or context_length or _UNSTATED_CONTEXT
     context_length = _context(own, context_length)
-    state_bytes = _slots(context_length) * config.token_bytes(placement.dtype)
+    device, dtype = _for_torch(placement)
+    state_bytes = _slots(context_length) * config.token_bytes(dtype)
     check_state(state_bytes)
-    network = ForeignNetwork(config, placement.device, placement.dtype, context_length)
+    network = ForeignNetwork(config, device, dtype, context_length)
     return network, _describe(
         network,
         placement,
@@ -189,8 +199,8 @@ def _describe(network: Network, placement: Placement, **facts: Any) -> ModelInfo
     return ModelInfo(
         name="",
         backend=placement.backend,
-        device=str(placement.device),
-        dtype=name_of(placement.dtype),
+        device=placement.device,
+        dtype=placement.dtype.name,
         weight_bytes=network.footprint().weight_bytes,
         **facts,
     )

@@ -1,15 +1,20 @@
 """Chooses the back end, the device and the type that a model computes with."""
 
+import ctypes
+import sys
+from typing import Any
+
 import attrs
-import torch
+import numpy as np
 
 from callboard_runtime.errors import ModelError
+from callboard_runtime.models.raw import BFLOAT16
 
 _DTYPES = {
-    "cpu": (torch.float32, torch.bfloat16),
-    "cuda": (torch.bfloat16, torch.float16),
-    "reference": (torch.float32, torch.bfloat16, torch.float16),
-    "transformers": (torch.float32, torch.bfloat16, torch.float16),
+    "cpu": ("float32", "bfloat16"),
+    "cuda": ("bfloat16", "float16"),
+    "reference": ("float32", "bfloat16", "float16"),
+    "transformers": ("float32", "bfloat16", "float16"),
 }
 """What each back end computes in. The first serves a checkpoint stored as none of them."""
 
@@ -17,46 +22,55 @@ _DTYPES = {
 @attrs.frozen
 class Placement:
     backend: str
-    device: torch.device
-    dtype: torch.dtype
+    device: str
+    """As torch spells it, such as "cpu" or "cuda:0"."""
+    dtype: np.dtype[Any]
 
 
 def place(
-    stored: torch.dtype, device: object = None, dtype: object = None, backend: str | None = None
+    stored: str, device: object = None, dtype: object = None, backend: str | None = None
 ) -> Placement:
     chosen = _choose_device(device, backend)
-    backend = backend or (chosen.type if chosen.type in _DTYPES else "reference")
-    return Placement(backend, chosen, _choose_dtype(dtype, stored, backend, chosen))
+    kind = chosen.partition(":")[0]
+    if backend == "cpu" and kind != "cpu":
+        raise ModelError(f"the cpu back end cannot run on device {device!r}")
+    backend = backend or (kind if kind in _DTYPES else "reference")
+    name = _choose_dtype(dtype, stored, backend, kind)
+    return Placement(backend, chosen, BFLOAT16 if name == "bfloat16" else np.dtype(name))
 
 
-def _choose_device(asked: object, backend: str | None) -> torch.device:
+def _choose_device(asked: object, backend: str | None) -> str:
     if backend is not None and backend not in _DTYPES:
         raise ModelError(f"backend must be one of {', '.join(_DTYPES)}, not {backend!r}")
     if asked is None:
-        has_nvidia = torch.version.cuda is not None and torch.cuda.is_available()
-        asked = "cuda" if backend == "cuda" or (has_nvidia and backend != "cpu") else "cpu"
+        asked = "cuda" if backend == "cuda" or (backend != "cpu" and _has_nvidia_gpu()) else "cpu"
+    if str(asked) == "cpu":
+        return "cpu"
+    import torch  # It takes over a second, and the cpu back end does not need it.
+
     try:
-        device = torch.empty(0, device=str(asked)).device
+        return str(torch.empty(0, device=str(asked)).device)
     except Exception as error:  # Each kind of device fails in its own way.
         raise ModelError(f"device {asked!r} is not available: {error}") from error
-    if backend == "cpu" and device.type != "cpu":
-        raise ModelError(f"the cpu back end cannot run on device {asked!r}")
-    return device
 
 
-def _choose_dtype(
-    asked: object, stored: torch.dtype, backend: str, device: torch.device
-) -> torch.dtype:
+def _has_nvidia_gpu() -> bool:
+    if sys.modules.get("torch") is None:
+        try:
+            ctypes.CDLL("libcuda.so.1")
+        except OSError:  # Without the driver there is no GPU, and no need to wait for torch.
+            return False
+    import torch
+
+    return torch.version.cuda is not None and torch.cuda.is_available()
+
+
+def _choose_dtype(asked: object, stored: str, backend: str, device_kind: str) -> str:
     # On a CPU the Triton kernels run in an interpreter, which has no bfloat16.
-    interpreted = backend == "cuda" and device.type == "cpu"
-    supported = (torch.float32, torch.float16) if interpreted else _DTYPES[backend]
+    interpreted = backend == "cuda" and device_kind == "cpu"
+    supported = ("float32", "float16") if interpreted else _DTYPES[backend]
     if asked in (None, "auto"):
         return stored if stored in supported else supported[0]
-    by_name = {name_of(dtype): dtype for dtype in supported}
-    if name_of(asked) not in by_name:
-        raise ModelError(f"dtype must be {' or '.join(by_name)} on {backend}, not {asked!r}")
-    return by_name[name_of(asked)]
-
-
-def name_of(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
+    if (name := str(asked).removeprefix("torch.")) not in supported:
+        raise ModelError(f"dtype must be {' or '.join(supported)} on {backend}, not {asked!r}")
+    return name

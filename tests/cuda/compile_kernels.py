@@ -20,13 +20,13 @@ from callboard_runtime.backends.cuda.lane import InterpreterLane
 from callboard_runtime.backends.cuda.memory import ShapesOnly
 from callboard_runtime.backends.cuda.products import triton_product
 from callboard_runtime.backends.cuda.program import Program
-from callboard_runtime.backends.reference_weights import TorchPacker
+from callboard_runtime.backends.reference_weights import TorchLinear, TorchPacker
 from callboard_runtime.engine.runner import RunnerSettings
-from callboard_runtime.models.blocks import Layout
 from callboard_runtime.models.config import parse_config
 from callboard_runtime.models.decoder import load_decoder
-from callboard_runtime.models.quantize import INT4, Quantizing, quantize
-from callboard_runtime.models.weights import Linear
+from callboard_runtime.models.layout import Layout
+from callboard_runtime.models.quantize import INT4, Quantizing
+from callboard_runtime.models.rounding import quantize
 from callboard_runtime.scheduling.scheduler import Limits
 
 NOWHERE = torch.device("meta")
@@ -68,7 +68,9 @@ def quantized_launches():
     for weight in (blocks, blocks.converted(involved)):
         for rows, gated in [(1, True), (64, False), (256, True)]:
             out = x.new_empty(rows, 1024 if gated else 2048)
-            yield triton_product(x[:rows], Linear(weight), out, gated=gated, deterministic=False)
+            yield triton_product(
+                x[:rows], TorchLinear(weight), out, gated=gated, deterministic=False
+            )
     tensors = Quantizing(ShapesOnly(), "int8")
     yield from (each for each in launches("odd", tensors) if each.kernel.__name__ == "embed")
 

@@ -6,9 +6,9 @@ from cuda_harness import DEVICE, EXACT, TOLERANCE, cuda_network, job, prompt, ru
 
 from callboard_runtime.backends.cuda.products import triton_product
 from callboard_runtime.backends.reference import ReferenceNetwork
+from callboard_runtime.backends.reference_weights import TorchLinear
 from callboard_runtime.models.quantize import Quantizing
 from callboard_runtime.models.random_tensors import RandomTensors
-from callboard_runtime.models.weights import Linear
 from tests.loading.layouts import LAYOUTS, random_blocks
 
 
@@ -25,7 +25,7 @@ def test_products_match_the_widened_matrix(name, rows, gated):
     if gated:
         expected = torch.nn.functional.silu(expected[:, :35]) * expected[:, 35:]
     out = torch.empty(expected.shape, device=DEVICE)
-    matrix = Linear(blocks.map(lambda array: array.to(DEVICE)))
+    matrix = TorchLinear(blocks.map(lambda array: array.to(DEVICE)))
     triton_product(x.to(DEVICE), matrix, out, gated=gated, deterministic=False)()
     torch.testing.assert_close(out.cpu(), expected, atol=TOLERANCE[EXACT], rtol=TOLERANCE[EXACT])
 

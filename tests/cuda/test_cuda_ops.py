@@ -23,9 +23,9 @@ from callboard_runtime.backends.cuda.batch import Batch, encode_batch
 from callboard_runtime.backends.cuda.ops import RecordingOps
 from callboard_runtime.backends.cuda.workspace import Workspace
 from callboard_runtime.backends.reference import ReferenceOps
+from callboard_runtime.backends.reference_weights import TorchLinear
 from callboard_runtime.models.ops import Attention
 from callboard_runtime.models.stock import Site
-from callboard_runtime.models.weights import Linear
 from callboard_runtime.scheduling.plan import PAGE_SIZE, pages_for
 from callboard_runtime.scheduling.window import SinkWindow
 
@@ -116,7 +116,12 @@ def segments(*spans, window=None):
 def test_embed_takes_known_tokens_and_the_previous_ticks(width):
     pair = Pair(segment([5, 0, 19], pages=[0]), segment([~2], pages=[1]), segment([~0], pages=[2]))
     table = noise(20, width)
-    pair.check((pair.ops.embed(Linear(pair.on_device(table))), pair.reference.embed(Linear(table))))
+    pair.check(
+        (
+            pair.ops.embed(TorchLinear(pair.on_device(table))),
+            pair.reference.embed(TorchLinear(table)),
+        )
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -149,10 +154,10 @@ def test_products(operation, rows, inputs, biased, deterministic, dtype):
     pair = Pair(*segments((0, rows)), dtype=dtype, deterministic=deterministic)
     x, weight = noise(rows, inputs), noise(140, inputs, seed=1) / 16
     bias = noise(140, seed=2) if biased else None
-    matrix = Linear(pair.on_device(weight), pair.on_device(bias))
+    matrix = TorchLinear(pair.on_device(weight), pair.on_device(bias))
     rest = (Site(),) if operation == "linear" else (Site(), "silu")
     actual = getattr(pair.ops, operation)(pair.padded(x), matrix, *rest)
-    pair.check((actual, getattr(pair.reference, operation)(x, Linear(weight, bias), *rest)))
+    pair.check((actual, getattr(pair.reference, operation)(x, TorchLinear(weight, bias), *rest)))
 
 
 def test_keep_outputs_keeps_two_tensors_of_one_shape_apart():

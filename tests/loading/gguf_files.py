@@ -18,6 +18,10 @@ SIZES = {
     "num_key_value_heads": 2,
     "head_dim": 64,
 }
+KEPT = [
+    Type[name] for name in ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "TQ2_0"]
+]
+"""The types that stay quantised."""
 _HALVES_AT = {Type.Q4_K: (0, 2), Type.Q5_K: (0, 2), Type.Q6_K: (208,), Type.Q3_K: (108,)}
 """The package cannot quantise to these. Any bytes will do, with these float16 scales small."""
 

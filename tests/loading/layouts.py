@@ -2,7 +2,8 @@
 
 import torch
 
-from callboard_runtime.models.blocks import Blocks, Layout
+from callboard_runtime.models.blocks import Blocks
+from callboard_runtime.models.layout import Layout
 
 LAYOUTS = {
     "8 bits": Layout(8, 128),

@@ -3,35 +3,21 @@
 import random
 import struct
 
-import gguf
 import numpy as np
 import pytest
-import torch
 from gguf import GGMLQuantizationType as Type
 
 import callboard
 from callboard import ModelError
-from callboard_runtime.models.gguf.formats import decode
-from tests.loading.gguf_files import encode, save_random_gguf
+from tests.loading.gguf_files import KEPT, save_random_gguf
 from tests.loading.scoring import oracle_scores, score_model
 
 TOKENS = [(11 * i) % 131 for i in range(40)]
-KEPT = [
-    Type[name] for name in ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "TQ2_0"]
-]
 EXACTLY = {"backend": "reference", "device": "cpu", "dtype": "float32"}
 
 
 def assert_matches(model, oracle, tolerance=2e-4):
     assert score_model(model, TOKENS) == pytest.approx(oracle_scores(oracle, TOKENS), abs=tolerance)
-
-
-@pytest.mark.parametrize("kind", KEPT, ids=lambda kind: kind.name)
-def test_quantised_types_keep_their_values_and_size(kind):
-    data = encode(np.random.default_rng(0).standard_normal((600, 512), np.float32), kind)
-    blocks = decode(data, kind)
-    assert torch.equal(blocks.widen(), torch.tensor(gguf.dequantize(data, kind)))
-    assert blocks.nbytes <= 1.03 * data.nbytes
 
 
 @pytest.mark.parametrize("kind", [*KEPT, Type.BF16, Type.F16, Type.F32], ids=lambda kind: kind.name)
@@ -101,6 +87,7 @@ ONES = np.ones(256, np.float32), Type.F32
         ({"metadata": {"tokenizer.ggml.tokens": ["a"] * 132}}, "132 tokens"),
         ({"tensors": {"blk.0.extra.weight": ONES}}, "no place for .* blk.0.extra.weight"),
         ({"tensors": {"rope_freqs.weight": ONES}}, "32 positive numbers"),
+        ({"tensors": {"output_norm.weight": (np.ones(272, np.uint8), Type.Q8_0)}}, "as Q8_0"),
         ({"tensors": {"token_embd.weight": None}}, "no tensor named token_embd"),
         ({"tensors": {"output_norm.weight": (np.ones(256, np.int32), None)}}, "stored as I32"),
     ],

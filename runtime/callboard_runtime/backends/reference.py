@@ -19,7 +19,7 @@ from callboard_runtime.backends.eager import (
 )
 from callboard_runtime.backends.footprint import host_footprint
 from callboard_runtime.backends.page_bytes import PageRows, read_pages, write_pages
-from callboard_runtime.backends.reference_weights import TorchPacker, look_up, project
+from callboard_runtime.backends.reference_weights import TorchLinear, TorchPacker, look_up, project
 from callboard_runtime.backends.tunable import TunableNetwork
 from callboard_runtime.engine.runner import Footprint, RunnerSettings
 from callboard_runtime.models.adapters import LowRank
@@ -27,13 +27,15 @@ from callboard_runtime.models.config import Activation, DecoderConfig
 from callboard_runtime.models.decoder import Decoder, load_decoder
 from callboard_runtime.models.ops import Attention, DeltaRule
 from callboard_runtime.models.stock import Site
-from callboard_runtime.models.weights import Linear, Tensors
+from callboard_runtime.models.weights import Tensors
 from callboard_runtime.scheduling.plan import PAGE_SIZE, Plan, Segment, pages_for
 from callboard_runtime.scheduling.scheduler import Limits
 from callboard_runtime.scheduling.window import SinkWindow
 
 
-class ReferenceNetwork(TunableNetwork[Linear, Tensor]):
+class ReferenceNetwork(TunableNetwork[TorchLinear, Tensor]):
+    _device: torch.device
+
     def __init__(
         self, config: DecoderConfig, tensors: Tensors, device: torch.device, dtype: torch.dtype
     ) -> None:
@@ -58,7 +60,7 @@ class ReferenceNetwork(TunableNetwork[Linear, Tensor]):
 
 
 class ReferenceRunner(EagerRunner):
-    def __init__(self, decoder: Decoder[Linear, Tensor], limits: Limits) -> None:
+    def __init__(self, decoder: Decoder[TorchLinear, Tensor], limits: Limits) -> None:
         super().__init__()
         self._decoder = decoder
         config, like = decoder.config, decoder.final_norm
@@ -93,7 +95,7 @@ class ReferenceOps:
     previous_tokens: list[int]
     slots: Tensor = attrs.Factory(lambda: torch.empty(0))  # [states, *state_shape]
 
-    def embed(self, table: Linear) -> Tensor:
+    def embed(self, table: TorchLinear) -> Tensor:
         return look_up(table, tokens_of(self.segments, self.previous_tokens))
 
     def add_norm(
@@ -105,7 +107,7 @@ class ReferenceOps:
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _norm(x.float(), weight, eps)
 
-    def linear(self, x: Tensor, matrix: Linear, site: Site) -> Tensor:
+    def linear(self, x: Tensor, matrix: TorchLinear, site: Site) -> Tensor:
         out = project(x, matrix)
         parts = zip(self.segments, self._by_segment(x), self._by_segment(out), strict=True)
         for segment, inputs, outputs in parts:
@@ -116,7 +118,9 @@ class ReferenceOps:
                         outputs[:, first:end] += added * lora.scale
         return out
 
-    def gated_linear(self, x: Tensor, matrix: Linear, site: Site, activation: Activation) -> Tensor:
+    def gated_linear(
+        self, x: Tensor, matrix: TorchLinear, site: Site, activation: Activation
+    ) -> Tensor:
         gate, up = self.linear(x, matrix, site).float().chunk(2, dim=-1)
         if activation == "gelu":
             return (functional.gelu(gate, approximate="tanh") * up).to(x.dtype)

@@ -1,14 +1,26 @@
 """Weights as torch tensors, plain or quantised, and what plain torch does with them."""
 
 import attrs
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from callboard_runtime.models.blocks import Blocks, concatenate
-from callboard_runtime.models.weights import Linear, Weight, all_blocks, dense
+from callboard_runtime.models.canonical import Floats
+from callboard_runtime.models.raw import RawMatrix, row_slices
+from callboard_runtime.models.torch_weights import TorchWeight, as_torch, dense
+from callboard_runtime.models.weights import Linear, Weight
 
 _WIDENED_AT_ONCE = 2**22
+
+
+@attrs.frozen
+class TorchLinear:
+    """A projection on its device."""
+
+    weight: TorchWeight  # [outputs, inputs]
+    bias: Tensor | None = None
 
 
 @attrs.define
@@ -17,35 +29,48 @@ class TorchPacker:
     dtype: torch.dtype
     bytes_packed: int = 0
 
-    def matrix(self, *parts: Linear) -> Linear:
+    def matrix(self, *parts: Linear) -> TorchLinear:
         """In an update, new parts can be on the device while those that stay are on the host."""
-        biases = [part.bias.to(self.device) for part in parts if part.bias is not None]
-        weight: Weight
-        if blocks := all_blocks(parts):
-            weight = concatenate([each.map(lambda array: array.to(self.device)) for each in blocks])
-        else:
-            sizes, inputs = [len(part.weight) for part in parts], parts[0].weight.shape[1]
-            weight = torch.empty(sum(sizes), inputs, device=self.device, dtype=self.dtype)
-            for rows, part in zip(weight.split_with_sizes(sizes), parts, strict=True):
-                rows.copy_(dense(part.weight))
+        weight = self._join([part.weight for part in parts])
         self.bytes_packed += weight.nbytes
-        return Linear(weight, self.vector(torch.cat(biases)) if biases else None)
+        biases = [part.bias for part in parts if part.bias is not None]
+        return TorchLinear(weight, self.vector(np.concatenate(biases)) if biases else None)
 
-    def gated_matrix(self, gate: Linear, up: Linear) -> Linear:
+    def gated_matrix(self, gate: Linear, up: Linear) -> TorchLinear:
         return self.matrix(gate, up)
 
-    def unpack(self, matrix: Linear, gated: bool) -> Linear:
+    def unpack(self, matrix: TorchLinear, gated: bool) -> Linear:
         weight, bias = matrix.weight, matrix.bias
         on_host = weight.map(Tensor.cpu) if isinstance(weight, Blocks) else weight.cpu()
-        return Linear(on_host, None if bias is None else bias.cpu())
+        return Linear(on_host, None if bias is None else bias.cpu().float().numpy())
 
-    def vector(self, weight: Tensor) -> Tensor:
-        packed = weight.to(self.device, self.dtype, copy=True)
+    def vector(self, weight: Floats) -> Tensor:
+        packed = torch.tensor(weight, device="cpu").to(self.device, self.dtype)
         self.bytes_packed += packed.nbytes
         return packed
 
+    def _join(self, parts: list[Weight]) -> TorchWeight:
+        if all(map(_is_quantized, parts)):
+            blocks = [each for each in map(as_torch, parts) if isinstance(each, Blocks)]
+            return concatenate([each.map(lambda array: array.to(self.device)) for each in blocks])
+        sizes, inputs = [len(part) for part in parts], parts[0].shape[1]
+        joined = torch.empty(sum(sizes), inputs, device=self.device, dtype=self.dtype)
+        for target, part in zip(joined.split_with_sizes(sizes), parts, strict=True):
+            if isinstance(part, RawMatrix):  # In slices, so that the host never holds all of it.
+                for rows in row_slices(len(part), inputs, _WIDENED_AT_ONCE):
+                    target[rows].copy_(dense(part[rows]))
+            else:
+                target.copy_(dense(part))
+        return joined
 
-def project(x: Tensor, matrix: Linear) -> Tensor:
+
+def _is_quantized(weight: Weight) -> bool:
+    if isinstance(weight, RawMatrix):
+        return weight.encoding.layout is not None
+    return isinstance(weight, Blocks)
+
+
+def project(x: Tensor, matrix: TorchLinear) -> Tensor:
     """`x @ weight.T + bias`, in the type of `x`."""
     weight = matrix.weight
     if not isinstance(weight, Blocks):
@@ -56,6 +81,6 @@ def project(x: Tensor, matrix: Linear) -> Tensor:
     return (product if matrix.bias is None else product + matrix.bias).to(x.dtype)
 
 
-def look_up(table: Linear, tokens: list[int]) -> Tensor:
+def look_up(table: TorchLinear, tokens: list[int]) -> Tensor:
     """A matrix's rows, in float32."""
     return dense(table.weight[tokens]).float()

@@ -4,9 +4,7 @@ import abc
 import copy
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, Self
-
-import torch
+from typing import TYPE_CHECKING, Any, Generic, Self
 
 from callboard_runtime.engine.runner import LoadedAdapter
 from callboard_runtime.models.adapters import LowRank, read_adapter
@@ -15,10 +13,13 @@ from callboard_runtime.models.stock import Matrix, Vector
 from callboard_runtime.models.updates import open_update
 from callboard_runtime.models.weights import Packer
 
+if TYPE_CHECKING:
+    import torch
+
 
 class TunableNetwork(abc.ABC, Generic[Matrix, Vector]):
     _decoder: Decoder[Matrix, Vector]
-    _device = torch.device("cpu")
+    _device: "torch.device | str" = "cpu"
 
     @abc.abstractmethod
     def _new_packer(self) -> Packer[Matrix, Vector]: ...
@@ -36,6 +37,6 @@ class TunableNetwork(abc.ABC, Generic[Matrix, Vector]):
         self, source: str | os.PathLike[str] | Mapping[str, Any], quantize: str | None
     ) -> Self:
         decoder, twin = self._decoder, copy.copy(self)
-        tensors = open_update(source, decoder.stock.shapes, self._device, quantize)
+        tensors = open_update(source, decoder.stock.shapes, str(self._device), quantize)
         twin._decoder = load_decoder(decoder.config, tensors, self._new_packer(), decoder)
         return twin

@@ -5,17 +5,18 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
-from safetensors.torch import load_file
-from torch import Tensor
 
 from callboard_runtime.errors import ModelError, as_model_error
 from callboard_runtime.models.config_keys import read_json
 from callboard_runtime.models.finding import find_folder
 from callboard_runtime.models.names import text_name
 from callboard_runtime.models.stock import Part
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MAX_RANK = 4096
@@ -46,8 +47,8 @@ _MOST_REPEATS, _MOST_CHOICES = 3, 8
 class LowRank:
     """Adds `x @ down.T @ up.T` to a part's outputs."""
 
-    down: Tensor  # [rank, inputs]
-    up: Tensor  # [outputs, rank]
+    down: "Tensor"  # [rank, inputs]
+    up: "Tensor"  # [outputs, rank]
 
 
 def read_adapter(source: str | os.PathLike[str], parts: Sequence[Part]) -> list[LowRank | None]:
@@ -76,8 +77,10 @@ def read_adapter(source: str | os.PathLike[str], parts: Sequence[Part]) -> list[
     ]
 
 
-def _read_factors(folder: Path) -> dict[str, dict[str, Tensor]]:
+def _read_factors(folder: Path) -> dict[str, dict[str, "Tensor"]]:
     """Each module's "A" and "B"."""
+    from safetensors.torch import load_file  # It imports torch, which only adapters need.
+
     with as_model_error(
         f"{folder / WEIGHTS} is missing or damaged, and other formats are not read"
     ):
@@ -96,7 +99,7 @@ def _read_factors(folder: Path) -> dict[str, dict[str, Tensor]]:
 
 
 def _pair(
-    config: Mapping[str, Any], module: str, factors: dict[str, Tensor], part: Part
+    config: Mapping[str, Any], module: str, factors: dict[str, "Tensor"], part: Part
 ) -> LowRank:
     rank = _setting(config, "r", "rank_pattern", module)
     alpha = _setting(config, "lora_alpha", "alpha_pattern", module)

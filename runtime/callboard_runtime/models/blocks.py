@@ -1,14 +1,4 @@
-"""Quantised matrices, in the one form that every format is read into and every back end takes.
-
-    weight = scale * scale_step * (code - zero) + offset * offset_step
-
-A *span* of a row's inputs shares a float16 scale and offset, and a *group* within it shares their
-int8 steps. Offsets and steps are optional.
-
-Codes are packed into 32-bit words, in one or two *planes*: 5 and 6 bits are a plane of 4 and one of
-the bits above. With planes of b bits, a word's input `4 * s + j` lies in byte j from bit `s * b`
-on. So one shift and one mask leave four consecutive codes as bytes, ready for a dot product.
-"""
+"""Quantised matrices as torch tensors. `layout` says how their values are held."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,39 +7,8 @@ import attrs
 import torch
 from torch import Tensor
 
-BLOCK = 32
-"""Rows are padded to a multiple of this many inputs."""
-PLANES = {2: (2, 0), 4: (4, 0), 5: (4, 1), 6: (4, 2), 8: (8, 0)}
-"""The bits of a code, and those of its low and high plane."""
-
-
-@attrs.frozen
-class Layout:
-    bits: int
-    zero: int
-    span: int = BLOCK
-    group: int = BLOCK
-    has_steps: bool = False
-    has_offsets: bool = False
-
-    def row_bytes(self, inputs: int) -> int:
-        steps = self.has_steps * self.span // self.group
-        span_bytes = self.span * self.bits // 8 + (2 + steps) * (1 + self.has_offsets)
-        return -(-inputs // self.span) * span_bytes
-
-    @classmethod
-    def holding(cls, layouts: Sequence["Layout"]) -> "Layout":
-        """The smallest that holds the values of all."""
-        zero = max(each.zero for each in layouts)
-        levels = zero + max(2**each.bits - each.zero for each in layouts)
-        return cls(
-            bits=min(bits for bits in PLANES if 2**bits >= levels),
-            zero=zero,
-            span=min(each.span for each in layouts),
-            group=min(each.group for each in layouts),
-            has_steps=any(each.has_steps for each in layouts),
-            has_offsets=any(each.has_offsets for each in layouts),
-        )
+from callboard_runtime.models.layout import PLANES, Layout, pack_planes
+from callboard_runtime.models.raw import row_slices
 
 
 @attrs.frozen(eq=False)
@@ -68,8 +27,7 @@ class Blocks:
     @classmethod
     def of(cls, layout: Layout, inputs: int, codes: Tensor, *factors: Tensor | None) -> "Blocks":
         """From uint8 codes, and the scales and what follows them."""
-        low, high = PLANES[layout.bits]
-        planes = _pack(codes, low), _pack(codes >> low, high) if high else None
+        planes = pack_planes(codes.contiguous().view(torch.int32), layout.bits)
         return cls.from_arrays(layout, inputs, [*planes, *factors])
 
     @classmethod
@@ -142,13 +100,9 @@ class Blocks:
         )
 
 
-def in_one_layout(parts: Sequence[Blocks]) -> list[Blocks]:
-    layout = Layout.holding([part.layout for part in parts])
-    return [part.converted(layout) for part in parts]
-
-
 def concatenate(parts: Sequence[Blocks]) -> Blocks:
-    parts = in_one_layout(parts)
+    layout = Layout.holding([part.layout for part in parts])
+    parts = [part.converted(layout) for part in parts]
     alike: Any = zip(*(part.arrays for part in parts), strict=True)
     arrays = [None if each[0] is None else torch.cat(each) for each in alike]
     return Blocks.from_arrays(parts[0].layout, parts[0].inputs, arrays)
@@ -156,25 +110,12 @@ def concatenate(parts: Sequence[Blocks]) -> Blocks:
 
 def in_slices(outputs: int, inputs: int, make: Callable[[slice], Blocks]) -> Blocks:
     """Build a matrix from a few rows at a time, whose temporaries stay in the cache."""
-    size = max(1, 2**18 // inputs)
     whole = make(slice(0, 1)).map(lambda array: array.new_empty((outputs, array.shape[1])))
-    for first in range(0, outputs, size):
-        rows = slice(first, first + size)
+    for rows in row_slices(outputs, inputs):
         for target, source in zip(whole.arrays, make(rows).arrays, strict=True):
             if target is not None and source is not None:
                 target[rows] = source
     return whole
-
-
-def _pack(codes: Tensor, bits: int) -> Tensor:
-    fours = torch.unflatten(codes.contiguous().view(torch.int32), 1, (-1, 8 // bits))
-    if bits == 8:
-        return fours[..., 0]
-    fours = fours & (2**bits - 1) * 0x01010101
-    words: Tensor = fours[..., 0].contiguous()
-    for step in range(1, 8 // bits):
-        words |= fours[..., step] << step * bits
-    return words
 
 
 def _unpack(words: Tensor, bits: int) -> Tensor:

@@ -3,8 +3,9 @@
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-import torch
+import numpy as np
 
 from callboard_runtime.errors import ModelError, as_model_error
 from callboard_runtime.models.quantize import layout_for
@@ -29,7 +30,7 @@ def verify_digests(sha256: str | Mapping[str, str], weight_files: Sequence[Path]
 
 
 def planned_sizes(
-    headers: Mapping[str, Header], dtype: torch.dtype, quantize: str | None, keeps_halves: bool
+    headers: Mapping[str, Header], dtype: np.dtype[Any], quantize: str | None, keeps_halves: bool
 ) -> Iterator[tuple[str, int]]:
     """The format that each tensor will have in memory, and its bytes there without padding."""
     for name, header in headers.items():
@@ -41,9 +42,9 @@ def planned_sizes(
         if layout is not None and is_matrix:
             yield label, header.shape[0] * layout.row_bytes(header.shape[1])
             continue
-        stays_half = keeps_halves and is_matrix and header.dtype == torch.float16
-        held = torch.float16 if stays_half else dtype
-        yield str(held).removeprefix("torch."), header.values * held.itemsize
+        stays_half = keeps_halves and is_matrix and header.dtype == np.float16
+        held = np.dtype(np.float16) if stays_half else dtype
+        yield held.name, header.values * held.itemsize
 
 
 def check_cap(setting: str, cap: int | None, what: str, needed: int) -> None:

@@ -3,7 +3,9 @@
 from typing import Generic, Self
 
 import attrs
+import numpy as np
 
+from callboard_runtime.models.canonical import Floats
 from callboard_runtime.models.config import DecoderConfig, DeltaNetConfig
 from callboard_runtime.models.ops import Attention, DeltaRule, Ops, Rows
 from callboard_runtime.models.stock import Loader, Matrix, Part, Projection, Vector
@@ -81,6 +83,11 @@ def _rotary_order(frequencies: tuple[float, ...]) -> list[int]:
     return [*range(turning), *first, *range(turning, 2 * turning), *second]
 
 
+def _decay_rates(logs: Floats) -> Floats:
+    # In float32, the last bit of NumPy's `exp` depends on the processor.
+    return -np.exp(logs.astype(np.float64)).astype(np.float32)
+
+
 @attrs.frozen
 class DeltaNet(Generic[Matrix, Vector]):
     inputs: Projection[Matrix]
@@ -105,7 +112,7 @@ class DeltaNet(Generic[Matrix, Vector]):
                 *(net.channels, 1, net.taps),
                 prepare=lambda weight: weight[:, 0].T.flatten(),
             ),
-            rates=loader.vector(f"{at}.A_log", heads, prepare=lambda logs: -logs.exp()),
+            rates=loader.vector(f"{at}.A_log", heads, prepare=_decay_rates),
             step_biases=loader.vector(f"{at}.dt_bias", heads),
             norm=loader.vector(f"{at}.norm.weight", net.value_dim),
             eps=config.eps,

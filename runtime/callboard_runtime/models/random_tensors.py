@@ -15,11 +15,11 @@ class RandomTensors:
     def __contains__(self, name: str) -> bool:
         return False
 
-    def stored_dtype(self) -> torch.dtype:
-        return torch.bfloat16
+    def stored_dtype(self) -> str:
+        return "bfloat16"
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
         generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {name}".encode()))
         noise = torch.randn(shape, generator=generator)
         values = noise * 2 / shape[1] ** 0.5 if len(shape) == 2 else 1 + noise / 10
-        return values.to(self.stored_dtype())
+        return values.bfloat16()

@@ -10,6 +10,10 @@ from callboard_runtime.errors import ModelError
 from callboard_runtime.models.config import DecoderConfig, parse_config
 from callboard_runtime.models.config_keys import read_json
 from callboard_runtime.models.families import FAMILIES, text_config
+from callboard_runtime.models.gguf.config import read_config, read_sampling_defaults
+from callboard_runtime.models.gguf.file import GgufFile
+from callboard_runtime.models.gguf.tensors import GgufTensors
+from callboard_runtime.models.gguf.vocabulary import read_text
 from callboard_runtime.models.safetensors_folder import SafetensorsFolder
 from callboard_runtime.models.stored import Header, StoredTensors
 from callboard_runtime.models.text_files import TextFiles, read_text_files
@@ -61,12 +65,6 @@ def _open_folder(folder: Path, backend: str | None) -> Checkpoint:
 
 
 def _open_gguf(path: Path, backend: str | None) -> Checkpoint:
-    # Imported late, since the gguf package takes a while to load.
-    from callboard_runtime.models.gguf.config import read_config, read_sampling_defaults
-    from callboard_runtime.models.gguf.file import GgufFile
-    from callboard_runtime.models.gguf.tensors import GgufTensors
-    from callboard_runtime.models.gguf.vocabulary import read_text
-
     if backend == "transformers":
         raise ModelError("backend: transformers runs folders of safetensors, and not GGUF files")
     file = GgufFile(path)
@@ -74,7 +72,9 @@ def _open_gguf(path: Path, backend: str | None) -> Checkpoint:
     if (tokens := len(file.get("tokenizer.ggml.tokens", list, []))) > config.vocab_size:
         raise ModelError(f"{path} has {tokens} tokens, and embeddings for {config.vocab_size}")
     text, tensors = read_text(file), GgufTensors(file, config)
-    return Checkpoint(config, tensors, text, _eos_ids(*text.eos_ids), read_sampling_defaults(file))
+    defaults = read_sampling_defaults(file)
+    file.metadata.clear()  # Its vocabulary would otherwise take memory while the weights load.
+    return Checkpoint(config, tensors, text, _eos_ids(*text.eos_ids), defaults)
 
 
 def _eos_ids(*sources: Any) -> frozenset[int]:

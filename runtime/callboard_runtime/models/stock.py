@@ -8,9 +8,10 @@ from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
 
 import attrs
-from torch import Tensor
+import numpy as np
 
-from callboard_runtime.models.weights import Linear, Packer, Tensors, read_weight
+from callboard_runtime.models.canonical import Floats
+from callboard_runtime.models.weights import Linear, Packer, Tensors, read_floats, read_weight
 
 Matrix = TypeVar("Matrix")
 Vector = TypeVar("Vector")
@@ -80,12 +81,14 @@ class Loader(Generic[Matrix, Vector]):
     stock: Stock[Matrix, Vector] = attrs.Factory(Stock)
 
     def vector(
-        self, name: str, *shape: int, prepare: Callable[[Tensor], Tensor] = Tensor.flatten
+        self, name: str, *shape: int, prepare: Callable[[Floats], Floats] = np.ravel
     ) -> Vector:
         if self.previous and name not in self.tensors:
             packed = self.previous.vectors[name]
         else:
-            packed = self.packer.vector(prepare(self.tensors.read(name, *shape).float()))
+            with np.errstate(all="ignore"):  # A checkpoint may hold any values.
+                prepared = prepare(read_floats(self.tensors, name, *shape))
+            packed = self.packer.vector(prepared)
         self.stock.vectors[name], self.stock.shapes[name] = packed, shape
         return packed
 
@@ -121,5 +124,5 @@ class Loader(Generic[Matrix, Vector]):
         if old and old.bias is not None and bias_name not in self.tensors:
             bias = old.bias[place]
         elif part.biased:
-            bias = self.tensors.read(bias_name, part.outputs)[part.selection]
+            bias = read_floats(self.tensors, bias_name, part.outputs)[part.selection]
         return Linear(weight, bias)

@@ -3,13 +3,15 @@
 import abc
 import math
 from collections.abc import Callable
+from typing import Any
 
 import attrs
-import torch
+import numpy as np
 
 from callboard_runtime.errors import ModelError
-from callboard_runtime.models.blocks import Layout
-from callboard_runtime.models.weights import Weight, dense
+from callboard_runtime.models.canonical import Floats
+from callboard_runtime.models.layout import Layout
+from callboard_runtime.models.raw import RawMatrix
 
 
 @attrs.frozen
@@ -18,7 +20,7 @@ class Header:
     shape: tuple[int, ...]
     format: str
     """As the file calls it, such as BF16 or Q4_K."""
-    dtype: torch.dtype | None
+    dtype: np.dtype[Any] | None
     """None unless it holds plain floating-point numbers."""
     layout: Layout | None = None
     """None unless it stays quantised."""
@@ -26,6 +28,11 @@ class Header:
     @property
     def values(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        """As a matrix, it has one row for each index of its first dimension."""
+        return self.shape[0], math.prod(self.shape[1:])
 
 
 class StoredTensors(abc.ABC):
@@ -37,18 +44,18 @@ class StoredTensors(abc.ABC):
     def __contains__(self, name: str) -> bool:
         return name in self.headers
 
-    def stored_dtype(self) -> torch.dtype:
+    def stored_dtype(self) -> str:
         """That of most weights, which says more than a config's word for it."""
-        totals = {torch.bfloat16: 0}
+        totals = {"bfloat16": 0}
         for header in self.headers.values():
-            dtype = header.dtype or torch.bfloat16
+            dtype = "bfloat16" if header.dtype is None else header.dtype.name
             totals[dtype] = totals.get(dtype, 0) + header.values
         return max(totals, key=totals.__getitem__)
 
-    def read(self, name: str, *shape: int) -> torch.Tensor:
-        return dense(self.read_matrix(name, *shape))
+    def read(self, name: str, *shape: int) -> Floats:
+        return self.read_matrix(name, *shape).widen().reshape(shape)
 
-    def read_matrix(self, name: str, *shape: int) -> Weight:
+    def read_matrix(self, name: str, *shape: int) -> RawMatrix:
         if (header := self.headers.get(name)) is None:
             raise ModelError(f"the checkpoint has no tensor named {name}")
         if header.shape != shape:
@@ -67,4 +74,4 @@ class StoredTensors(abc.ABC):
         )
 
     @abc.abstractmethod
-    def _load(self, name: str) -> Weight: ...
+    def _load(self, name: str) -> RawMatrix: ...

@@ -2,10 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from callboard_runtime.errors import ModelError
 from callboard_runtime.models.decoder import EMBEDDING, HEAD
@@ -16,13 +13,16 @@ from callboard_runtime.models.safetensors_folder import SafetensorsFolder
 from callboard_runtime.models.sources import open_checkpoint
 from callboard_runtime.models.weights import Tensors
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 Shapes = Mapping[str, tuple[int, ...]]
 
 
 def open_update(
     source: str | os.PathLike[str] | Mapping[str, Any],
     shapes: Shapes,
-    device: torch.device,
+    device: str,
     quantize: str | None,
 ) -> Tensors:
     if isinstance(source, Mapping):
@@ -48,7 +48,7 @@ def _check_shapes(given: Shapes, shapes: Shapes) -> None:
 class TensorsInMemory:
     """A mapping like a module's `state_dict()`, checked against the model that it is meant for."""
 
-    def __init__(self, given: Mapping[Any, Any], shapes: Shapes, device: torch.device) -> None:
+    def __init__(self, given: Mapping[Any, Any], shapes: Shapes, device: str) -> None:
         self._device = device
         self._tensors: dict[str, Tensor] = {}
         for stored, tensor in given.items():
@@ -64,15 +64,17 @@ class TensorsInMemory:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def stored_dtype(self) -> torch.dtype:
-        return next(iter(self._tensors.values())).dtype
+    def stored_dtype(self) -> str:
+        return str(next(iter(self._tensors.values())).dtype).removeprefix("torch.")
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int) -> "Tensor":
         return self._tensors[name].detach().to(self._device).contiguous()
 
 
-def _usable(name: str, tensor: object) -> Tensor:
-    if not isinstance(tensor, Tensor):
+def _usable(name: str, tensor: object) -> "Tensor":
+    import torch  # An update from files does not need it.
+
+    if not isinstance(tensor, torch.Tensor):
         raise ModelError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
     if not tensor.is_floating_point() or tensor.is_meta or tensor.layout != torch.strided:
         raise ModelError(f"{name} must be a dense tensor of floating-point values")

@@ -60,8 +60,8 @@ class ShapesOnly:
     def __contains__(self, name: str) -> bool:
         return False
 
-    def stored_dtype(self) -> torch.dtype:
-        return torch.float32
+    def stored_dtype(self) -> str:
+        return "float32"
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
-        return torch.empty(shape, dtype=self.stored_dtype(), device="meta")
+        return torch.empty(shape, dtype=torch.float32, device="meta")

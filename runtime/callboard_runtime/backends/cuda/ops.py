@@ -20,11 +20,11 @@ from callboard_runtime.backends.cuda.products import (
 from callboard_runtime.backends.cuda.sizes import power_of_two, tiles
 from callboard_runtime.backends.cuda.tape import Tape, launch
 from callboard_runtime.backends.cuda.workspace import Workspace
-from callboard_runtime.models.blocks import BLOCK
+from callboard_runtime.backends.reference_weights import TorchLinear
 from callboard_runtime.models.config import Activation
+from callboard_runtime.models.layout import BLOCK
 from callboard_runtime.models.ops import Attention, DeltaRule
 from callboard_runtime.models.stock import Site
-from callboard_runtime.models.weights import Linear
 
 _ROW_TILE = 1024
 
@@ -46,7 +46,7 @@ class RecordingOps:
     tape: Tape = attrs.Factory(list)
     _on_outputs: bool = False
 
-    def embed(self, table: Linear) -> Tensor:
+    def embed(self, table: TorchLinear) -> Tensor:
         width = table.weight.shape[1]
         out = self.workspace.rows("residual", torch.float32, self.batch.shape.rows, width)
         weight, layout = kernel_arguments(table.weight)
@@ -68,10 +68,12 @@ class RecordingOps:
         self._by_tile(kernels.add_norm, (x, None, weight), out, power_of_two(len(weight)), EPS=eps)
         return out
 
-    def linear(self, x: Tensor, matrix: Linear, site: Site) -> Tensor:
+    def linear(self, x: Tensor, matrix: TorchLinear, site: Site) -> Tensor:
         return self._product(x, matrix, site, x.dtype)
 
-    def gated_linear(self, x: Tensor, matrix: Linear, site: Site, activation: Activation) -> Tensor:
+    def gated_linear(
+        self, x: Tensor, matrix: TorchLinear, site: Site, activation: Activation
+    ) -> Tensor:
         out = self.workspace.rows("gated", x.dtype, len(x), len(matrix.weight) // 2)
         may_fuse = activation == "silu" and not self.batch.shape.has_adapters
         if may_fuse and (self.deterministic or not suits_cublas(len(x), matrix, gated=True)):
@@ -124,7 +126,7 @@ class RecordingOps:
         self._by_tile(kernels.gather, (x, self.batch.output_rows), out)
         return out
 
-    def _product(self, x: Tensor, matrix: Linear, site: Site, dtype: torch.dtype) -> Tensor:
+    def _product(self, x: Tensor, matrix: TorchLinear, site: Site, dtype: torch.dtype) -> Tensor:
         batch, out = self.batch, self.workspace.rows("product", dtype, len(x), len(matrix.weight))
         if self.deterministic or not suits_cublas(len(x), matrix, gated=False):
             self.tape.append(triton_product(x, matrix, out, deterministic=self.deterministic))

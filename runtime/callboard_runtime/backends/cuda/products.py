@@ -10,8 +10,10 @@ from torch import Tensor
 from callboard_runtime.backends.cuda.kernels.products import multiply
 from callboard_runtime.backends.cuda.sizes import tiles
 from callboard_runtime.backends.cuda.tape import Launch, launch
-from callboard_runtime.models.blocks import PLANES, Blocks
-from callboard_runtime.models.weights import Linear, Weight
+from callboard_runtime.backends.reference_weights import TorchLinear
+from callboard_runtime.models.blocks import Blocks
+from callboard_runtime.models.layout import PLANES
+from callboard_runtime.models.torch_weights import TorchWeight
 
 FEW_ROWS = 16
 SOME_ROWS = 128
@@ -34,7 +36,7 @@ _MANY = _Tile(rows=128, columns=128, depth=64, warps=8, stages=3)
 _MANY_GATED = attrs.evolve(_MANY, columns=64)
 
 
-def kernel_arguments(weight: Weight) -> tuple[Any, tuple[int, ...] | None]:
+def kernel_arguments(weight: TorchWeight) -> tuple[Any, tuple[int, ...] | None]:
     """The `weight` and LAYOUT that `load_weights` takes."""
     if not isinstance(weight, Blocks):
         return weight, None
@@ -43,19 +45,19 @@ def kernel_arguments(weight: Weight) -> tuple[Any, tuple[int, ...] | None]:
     return weight.arrays, (padded, *PLANES[layout.bits], layout.zero, layout.span, layout.group)
 
 
-def suits_cublas(rows: int, matrix: Linear, gated: bool) -> bool:
+def suits_cublas(rows: int, matrix: TorchLinear, gated: bool) -> bool:
     """Our kernel takes the products in which it saves a launch that would matter."""
     plain = isinstance(matrix.weight, Tensor) and matrix.bias is None
     return plain and not (gated and rows <= FEW_ROWS)
 
 
-def cublas_product(x: Tensor, matrix: Linear, out: Tensor) -> partial[Tensor]:
+def cublas_product(x: Tensor, matrix: TorchLinear, out: Tensor) -> partial[Tensor]:
     assert isinstance(matrix.weight, Tensor)
     return partial(torch.mm, x, matrix.weight.T, out=out)
 
 
 def triton_product(
-    x: Tensor, matrix: Linear, out: Tensor, *, gated: bool = False, deterministic: bool
+    x: Tensor, matrix: TorchLinear, out: Tensor, *, gated: bool = False, deterministic: bool
 ) -> Launch:
     """If `deterministic`, only tiles that use the same instructions at the same depth."""
     (rows, inputs), outputs = x.shape, out.shape[1]

@@ -18,9 +18,9 @@ from callboard_runtime.backends.cuda.sizes import Shape, bucket, output_bucket
 from callboard_runtime.backends.cuda.tape import Launch, Tape
 from callboard_runtime.backends.cuda.transfers import Upload
 from callboard_runtime.backends.cuda.workspace import Workspace
+from callboard_runtime.backends.reference_weights import TorchLinear
 from callboard_runtime.engine.runner import RunnerSettings
 from callboard_runtime.models.decoder import Decoder
-from callboard_runtime.models.weights import Linear
 
 SPARE_WORDS = 2**18
 """The room that an upload starts with for page tables or for steering."""
@@ -30,7 +30,7 @@ class Program:
     def __init__(
         self,
         lane: Lane,
-        decoder: Decoder[Linear, Tensor],
+        decoder: Decoder[TorchLinear, Tensor],
         settings: RunnerSettings,
         before_moving: Callable[[], None],
     ) -> None:

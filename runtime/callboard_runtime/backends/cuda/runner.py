@@ -23,19 +23,21 @@ from callboard_runtime.backends.cuda.outputs import decode_results, encode_outpu
 from callboard_runtime.backends.cuda.program import Program
 from callboard_runtime.backends.cuda.sampler import ALTERNATIVES_SIZE, RESULT_SIZE
 from callboard_runtime.backends.page_bytes import PageRows, read_pages, write_pages
-from callboard_runtime.backends.reference_weights import TorchPacker
+from callboard_runtime.backends.reference_weights import TorchLinear, TorchPacker
 from callboard_runtime.backends.tunable import TunableNetwork
 from callboard_runtime.engine.runner import Footprint, RunnerSettings
 from callboard_runtime.errors import InvalidRequest, ModelError
 from callboard_runtime.models.adapters import LowRank
 from callboard_runtime.models.config import DecoderConfig
 from callboard_runtime.models.decoder import Decoder, load_decoder
-from callboard_runtime.models.weights import Linear, Tensors
+from callboard_runtime.models.weights import Tensors
 from callboard_runtime.scheduling.plan import Plan, Sampled
 from callboard_runtime.scheduling.steering import Steering
 
 
-class CudaNetwork(TunableNetwork[Linear, Tensor]):
+class CudaNetwork(TunableNetwork[TorchLinear, Tensor]):
+    _device: torch.device
+
     def __init__(
         self, config: DecoderConfig, tensors: Tensors, device: torch.device, dtype: torch.dtype
     ) -> None:
@@ -110,7 +112,7 @@ class _Tick:
 
 class CudaRunner:
     def __init__(
-        self, lane: Lane, decoder: Decoder[Linear, Tensor], settings: RunnerSettings
+        self, lane: Lane, decoder: Decoder[TorchLinear, Tensor], settings: RunnerSettings
     ) -> None:
         self._lane, self._graphs = lane, Graphs(lane)
         self._vocab_size = decoder.config.vocab_size

@@ -3,12 +3,11 @@
 from typing import Any
 
 import attrs
-import torch
+import numpy as np
 
 from callboard_runtime.errors import ModelError
 from callboard_runtime.models.config import DecoderConfig, parse_config
 from callboard_runtime.models.gguf.file import GgufFile
-from callboard_runtime.models.gguf.formats import FLOATS
 from callboard_runtime.models.gguf.tensors import ROPE_FACTORS
 
 _FAMILIES = ("llama", "qwen2", "qwen3")
@@ -99,9 +98,10 @@ def _refuse_other_keys(file: GgufFile, family: str, config: DecoderConfig) -> No
 def _with_rope_factors(file: GgufFile, config: DecoderConfig) -> DecoderConfig:
     """Llama 3's scaling is stored as a divisor for each frequency."""
     entry, count = file.entries[ROPE_FACTORS], len(config.frequencies)
-    if entry.type in FLOATS and entry.shape == (count,):
-        factors = torch.from_numpy(file.read(ROPE_FACTORS)).view(FLOATS[entry.type]).flatten()
+    encoding = entry.type.encoding
+    if encoding and encoding.layout is None and entry.shape == (count,):
+        factors = file.matrix(ROPE_FACTORS).widen().flatten()
         if (factors > 0).all():
-            frequencies = torch.tensor(config.frequencies, dtype=torch.float64) / factors
+            frequencies = np.array(config.frequencies, np.float64) / factors
             return attrs.evolve(config, frequencies=tuple(frequencies.tolist()))
     raise ModelError(f"{file.path}: {ROPE_FACTORS} must be {count} positive numbers")

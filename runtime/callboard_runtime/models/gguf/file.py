@@ -4,6 +4,7 @@ The `gguf` package's reader makes arrays for each string, which takes ten second
 large vocabulary, and trusts every count.
 """
 
+import enum
 import math
 import mmap
 import struct
@@ -11,19 +12,27 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import attrs
-import gguf
 import numpy as np
-import numpy.typing as npt
-from gguf import GGMLQuantizationType, GGUFValueType
 
 from callboard_runtime.errors import ModelError, as_model_error
+from callboard_runtime.models.gguf.formats import TensorType, dequantize, tensor_type
+from callboard_runtime.models.open_file import OpenFile
+from callboard_runtime.models.raw import RawMatrix
 
 Kind = TypeVar("Kind")
 
+
+class GGUFValueType(enum.IntEnum):
+    UINT8, INT8, UINT16, INT16, UINT32, INT32, FLOAT32, BOOL = 0, 1, 2, 3, 4, 5, 6, 7
+    STRING, ARRAY, UINT64, INT64, FLOAT64 = 8, 9, 10, 11, 12
+
+
 _SCALARS = {
-    value_type: np.dtype(scalar).newbyteorder("<")
-    for value_type, scalar in gguf.GGUFReader.gguf_scalar_to_np.items()
+    kind: np.dtype(kind.name.lower()).newbyteorder("<")
+    for kind in GGUFValueType
+    if kind not in (GGUFValueType.STRING, GGUFValueType.ARRAY)
 }
+_DEFAULT_ALIGNMENT = 32
 _LENGTH = struct.Struct("<Q")
 _MOST_DIMENSIONS = 4
 _MOST_ITEMS = 2**21
@@ -34,7 +43,7 @@ _LARGEST_HEADER = 2**26
 @attrs.frozen
 class Entry:
     shape: tuple[int, ...]
-    type: GGMLQuantizationType
+    type: TensorType
     offset: int
     size: int
 
@@ -44,13 +53,11 @@ class GgufFile:
         self.path = path
         self.metadata: dict[str, Any] = {}
         self.entries: dict[str, Entry] = {}
-        with (
-            as_model_error(f"cannot read {path}"),
-            path.open("rb") as file,
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
-        ):
-            self._read_header(_Cursor(data))
-            self._check_extents(len(data))
+        with as_model_error(f"cannot read {path}"):
+            self._file = OpenFile(path)
+            with mmap.mmap(self._file.descriptor, 0, access=mmap.ACCESS_READ) as data:
+                self._read_header(_Cursor(data))
+                self._check_extents(len(data))
 
     def get(self, key: str, kind: type[Kind], default: Kind | None = None) -> Kind:
         value = self.metadata.get(key, default)
@@ -59,12 +66,21 @@ class GgufFile:
             raise ModelError(f"{self.path}: {key} {problem}")
         return value
 
-    def read(self, name: str) -> npt.NDArray[np.uint8]:
-        """A tensor's bytes, with one row for each index of its first dimension."""
+    def matrix(self, name: str) -> RawMatrix:
+        """A tensor, with one row for each index of its first dimension.
+
+        Raises `NotImplementedError` if its type cannot be read in that shape.
+        """
         entry = self.entries[name]
-        with as_model_error(f"cannot read {name} from {self.path}"):
-            data = np.fromfile(self.path, np.uint8, entry.size, offset=self._start + entry.offset)
-            return data.reshape(entry.shape[0], entry.size // entry.shape[0])
+        kind, offset = entry.type, self._start + entry.offset
+        outputs, inputs = entry.shape[0], math.prod(entry.shape[1:])
+        if inputs % kind.block_values:
+            raise NotImplementedError("a vector's blocks would cross its rows")
+        if kind.encoding:
+            return RawMatrix.in_file(kind.encoding, (outputs, inputs), self._file, offset)
+        data = np.empty((outputs, entry.size // outputs), np.uint8)
+        self._file.read_into(offset, data)
+        return dequantize(data, kind)
 
     def _read_header(self, cursor: "_Cursor") -> None:
         if cursor.take(4) != b"GGUF":
@@ -80,7 +96,7 @@ class GgufFile:
             if (name := cursor.string()) in self.entries:
                 raise ValueError(f"it has the tensor {name!r} twice")
             self.entries[name] = cursor.entry(name)
-        alignment = self.get("general.alignment", int, gguf.GGUF_DEFAULT_ALIGNMENT)
+        alignment = self.get("general.alignment", int, _DEFAULT_ALIGNMENT)
         if alignment < 1 or alignment.bit_count() != 1:
             raise ValueError(f"general.alignment is {alignment}, and must be a power of two")
         self._start = cursor.position + -cursor.position % alignment
@@ -125,19 +141,31 @@ class _Cursor:
         if not 1 <= dimensions <= _MOST_DIMENSIONS:
             raise ValueError(f"the tensor {name} has {dimensions} dimensions")
         *sizes, number, offset = self.unpack(f"<{dimensions}QIQ")
-        if number not in gguf.GGML_QUANT_SIZES:
+        if (kind := tensor_type(number)) is None:
             raise ValueError(f"the tensor {name} has the unknown type {number}")
-        kind = GGMLQuantizationType(number)
-        block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        block, block_bytes = kind.block_values, kind.block_bytes
         if sizes[0] % block or not all(sizes):
             raise ValueError(f"the tensor {name} has sizes {sizes}, which {kind.name} cannot")
         return Entry(tuple(sizes[::-1]), kind, offset, math.prod(sizes) // block * block_bytes)
+
+    def _strings(self, count: int) -> list[str]:
+        """What `string` gives, several times faster, since a vocabulary has so many."""
+        data, end, strings = self.data, self.position, []
+        limit, length_at = min(len(data), _LARGEST_HEADER), _LENGTH.unpack_from
+        for _ in range(count):
+            start = end + 8
+            if start > limit or (end := start + length_at(data, end)[0]) > limit:
+                self.position = start - 8
+                self.string()  # It raises, and says which limit was passed.
+            strings.append(data[start:end].decode("utf-8", "replace"))
+        self.position = end
+        return strings
 
     def _values(self, kind: GGUFValueType, count: int) -> list[Any]:
         if count > _MOST_ITEMS:
             raise ValueError(f"an array's {count:,} items exceed the limit of {_MOST_ITEMS:,}")
         if kind == GGUFValueType.STRING:
-            return [self.string() for _ in range(count)]
+            return self._strings(count)
         if kind not in _SCALARS:
             raise ValueError("arrays of arrays are not supported")
         scalar = _SCALARS[kind]

@@ -1,27 +1,33 @@
-"""Turns the bytes of GGUF's tensor types into weights. The common ones stay quantised."""
+"""GGUF's tensor types, and how the bits of those that stay quantised are laid out."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-import gguf
+import attrs
 import numpy as np
-import numpy.typing as npt
-import torch
-from gguf import GGMLQuantizationType as Type
 
-from callboard_runtime.models.blocks import Blocks, Layout, in_slices
+from callboard_runtime.models.canonical import Array, Bytes
+from callboard_runtime.models.layout import Layout
 from callboard_runtime.models.quantize import INT4, INT8
-from callboard_runtime.models.weights import Weight
+from callboard_runtime.models.raw import BFLOAT16, Encoding, RawMatrix, Splitter
 
-Array: TypeAlias = npt.NDArray[Any]
 Fields: TypeAlias = tuple[Array | None, ...]
-"""For each block: its codes, and then what `Blocks.of` takes after them."""
+"""For each block: its codes, and then what `canonical.join` takes after them."""
+_SIGN = np.uint16(0x8000)
 
-FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+
+@attrs.frozen
+class TensorType:
+    number: int
+    name: str
+    block_values: int
+    block_bytes: int
+    encoding: Encoding | None = None
+    """None for a type that has to be dequantised."""
 
 
 def _half(blocks: Array, at: int) -> Array:
-    return blocks[:, at : at + 2].view(np.float16)
+    """The bits of a float16."""
+    return blocks[:, at : at + 2].view(np.uint16)
 
 
 def _spread(packed: Array, bits: int, run: int) -> Array:
@@ -37,13 +43,16 @@ def _five_bits(packed: Array) -> Array:
 
 
 def _k_factors(blocks: Array) -> Fields:
-    """Two float16s, and then 8 + 8 steps of 6 bits, of which the last 4 + 4 are stored split."""
+    """Two float16s, and then 8 + 8 steps of 6 bits, of which the last 4 + 4 are stored split.
+
+    The second float16 is subtracted where our offset is added, so its sign is flipped.
+    """
     scales, minima, shared = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
     steps = (
         np.hstack([first & 63, first >> 6 << 4 | low]).view(np.int8)
         for first, low in ((scales, shared & 15), (minima, shared >> 4))
     )
-    return _half(blocks, 0), -_half(blocks, 2), *steps
+    return _half(blocks, 0), _half(blocks, 2) ^ _SIGN, *steps
 
 
 def _q5_k(blocks: Array) -> Fields:
@@ -56,44 +65,48 @@ def _q6_k(blocks: Array) -> Fields:
     return codes, _half(blocks, 208), None, blocks[:, 192:208].view(np.int8)
 
 
-_KEPT: dict[Type, tuple[Layout, Callable[[Array], Fields]]] = {
-    Type.Q8_0: (INT8, lambda b: (b[:, 2:] ^ 128, _half(b, 0))),
-    Type.Q4_0: (Layout(4, 8), lambda b: (_spread(b[:, 2:], 4, 16), _half(b, 0))),
-    Type.Q4_1: (INT4, lambda b: (_spread(b[:, 4:], 4, 16), _half(b, 0), _half(b, 2))),
-    Type.Q5_0: (Layout(5, 16), lambda b: (_five_bits(b[:, 2:]), _half(b, 0))),
-    Type.Q5_1: (
-        Layout(5, 0, has_offsets=True),
-        lambda b: (_five_bits(b[:, 4:]), _half(b, 0), _half(b, 2)),
-    ),
-    Type.Q4_K: (
-        Layout(4, 0, span=256, has_steps=True, has_offsets=True),
-        lambda b: (_spread(b[:, 16:], 4, 32), *_k_factors(b)),
-    ),
-    Type.Q5_K: (Layout(5, 0, span=256, has_steps=True, has_offsets=True), _q5_k),
-    Type.Q6_K: (Layout(6, 32, span=256, group=16, has_steps=True), _q6_k),
-    Type.TQ2_0: (Layout(2, 1, span=256), lambda b: (_spread(b[:, :64], 2, 32), _half(b, 64))),
-}
+def _plain(number: int, name: str, dtype: np.dtype[np.generic]) -> TensorType:
+    return TensorType(number, name, 1, dtype.itemsize, Encoding.plain(dtype))
 
 
-def layout_of(kind: Type) -> Layout | None:
-    return _KEPT[kind][0] if kind in _KEPT else None
+def _kept(number: int, name: str, size: int, layout: Layout, splitter: Splitter) -> TensorType:
+    return TensorType(number, name, layout.span, size, Encoding(None, layout, size, splitter))
 
 
-def decode(data: Array, kind: Type) -> Weight:
+_FIVE_BITS = Layout(5, 0, has_offsets=True)
+_K_QUANT = Layout(4, 0, span=256, has_steps=True, has_offsets=True)
+_TERNARY = Layout(2, 1, span=256)
+_COMMON = (
+    _plain(0, "F32", np.dtype(np.float32)),
+    _plain(1, "F16", np.dtype(np.float16)),
+    _plain(30, "BF16", BFLOAT16),
+    _kept(2, "Q4_0", 18, Layout(4, 8), lambda b: (_spread(b[:, 2:], 4, 16), _half(b, 0))),
+    _kept(3, "Q4_1", 20, INT4, lambda b: (_spread(b[:, 4:], 4, 16), _half(b, 0), _half(b, 2))),
+    _kept(6, "Q5_0", 22, Layout(5, 16), lambda b: (_five_bits(b[:, 2:]), _half(b, 0))),
+    _kept(7, "Q5_1", 24, _FIVE_BITS, lambda b: (_five_bits(b[:, 4:]), _half(b, 0), _half(b, 2))),
+    _kept(8, "Q8_0", 34, INT8, lambda b: (b[:, 2:] ^ 128, _half(b, 0))),
+    _kept(12, "Q4_K", 144, _K_QUANT, lambda b: (_spread(b[:, 16:], 4, 32), *_k_factors(b))),
+    _kept(13, "Q5_K", 176, attrs.evolve(_K_QUANT, bits=5), _q5_k),
+    _kept(14, "Q6_K", 210, Layout(6, 32, span=256, group=16, has_steps=True), _q6_k),
+    _kept(35, "TQ2_0", 66, _TERNARY, lambda b: (_spread(b[:, :64], 2, 32), _half(b, 64))),
+)
+_BY_NUMBER = {each.number: each for each in _COMMON}
+
+
+def tensor_type(number: int) -> TensorType | None:
+    """None if no type has that number."""
+    if number in _BY_NUMBER:
+        return _BY_NUMBER[number]
+    import gguf  # It takes a tenth of a second, so only the rare types wait for it.
+
+    if number not in gguf.GGML_QUANT_SIZES:
+        return None
+    kind = gguf.GGMLQuantizationType(number)
+    return TensorType(number, kind.name, *gguf.GGML_QUANT_SIZES[kind])
+
+
+def dequantize(data: Bytes, kind: TensorType) -> RawMatrix:
     """From a matrix's rows of bytes. Raises `NotImplementedError` for a type that nothing reads."""
-    if kind in FLOATS:
-        return torch.from_numpy(data).view(FLOATS[kind])
-    if kind not in _KEPT:
-        return torch.from_numpy(gguf.dequantize(data, kind))
-    layout, split = _KEPT[kind]
-    block_bytes = gguf.GGML_QUANT_SIZES[kind][1]
-    inputs = data.shape[1] // block_bytes * layout.span
+    import gguf  # As above.
 
-    def of_rows(rows: slice) -> Blocks:
-        fields: list[Any] = [
-            None if field is None else torch.from_numpy(field.reshape(len(data[rows]), -1))
-            for field in split(data[rows].reshape(-1, block_bytes))
-        ]
-        return Blocks.of(layout, inputs, *fields)
-
-    return in_slices(len(data), inputs, of_rows)
+    return RawMatrix.of_floats(gguf.dequantize(data, gguf.GGMLQuantizationType(kind.number)))

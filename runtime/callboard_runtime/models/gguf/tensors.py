@@ -3,14 +3,12 @@
 import re
 
 import numpy as np
-import torch
 
 from callboard_runtime.errors import ModelError
 from callboard_runtime.models.config import DecoderConfig
-from callboard_runtime.models.gguf.file import GgufFile
-from callboard_runtime.models.gguf.formats import FLOATS, decode, layout_of
+from callboard_runtime.models.gguf.file import Entry, GgufFile
+from callboard_runtime.models.raw import RawMatrix
 from callboard_runtime.models.stored import Header, StoredTensors
-from callboard_runtime.models.weights import Weight
 
 ROPE_FACTORS = "rope_freqs.weight"
 _OUTSIDE_LAYERS = {
@@ -37,9 +35,7 @@ class GgufTensors(StoredTensors):
     def __init__(self, file: GgufFile, config: DecoderConfig) -> None:
         self._file, self._config = file, config
         headers = {
-            _our_name(name): Header(
-                name, entry.shape, entry.type.name, FLOATS.get(entry.type), layout_of(entry.type)
-            )
+            _our_name(name): _header(name, entry)
             for name, entry in file.entries.items()
             if name != ROPE_FACTORS
         }
@@ -47,18 +43,23 @@ class GgufTensors(StoredTensors):
             raise ModelError(f"{file.path} has a tensor under both its GGUF name and another")
         super().__init__(headers)
 
-    def _load(self, name: str) -> Weight:
+    def _load(self, name: str) -> RawMatrix:
         stored = self.headers[name].stored_name
-        entry, data = self._file.entries[stored], self._file.read(stored)
-        if self._config.family == "llama" and re.search(r"\.attn_[qk]\.", stored):
-            # llama.cpp rotates neighbouring dimensions, where we pair a head's two halves.
-            pairs = np.arange(len(data)).reshape(-1, self._config.head_dim // 2, 2)
-            data = data[pairs.swapaxes(1, 2).flatten()]
         try:
-            weight = decode(data, entry.type)
+            matrix = self._file.matrix(stored)
         except NotImplementedError:
             raise self._unsupported(name) from None
-        return weight.view(entry.shape) if isinstance(weight, torch.Tensor) else weight
+        if self._config.family == "llama" and re.search(r"\.attn_[qk]\.", stored):
+            # llama.cpp rotates neighbouring dimensions, where we pair a head's two halves.
+            pairs = np.arange(len(matrix)).reshape(-1, self._config.head_dim // 2, 2)
+            return matrix[pairs.swapaxes(1, 2).flatten()]
+        return matrix
+
+
+def _header(name: str, entry: Entry) -> Header:
+    encoding = entry.type.encoding
+    dtype, layout = (encoding.dtype, encoding.layout) if encoding else (None, None)
+    return Header(name, entry.shape, entry.type.name, dtype, layout)
 
 
 def _our_name(stored: str) -> str:

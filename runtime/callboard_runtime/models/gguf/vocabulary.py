@@ -2,7 +2,6 @@
 
 import attrs
 import tokenizers
-from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from callboard_runtime.errors import ModelError, as_model_error
@@ -11,6 +10,8 @@ from callboard_runtime.models.text_files import TextFiles
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _LONGEST_PIECE = 1024
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
+"""GGUF's types of token."""
 _ROLES = {role: role for role in ("bos", "eos", "eot", "eom")}
 _ROLES |= {"unknown": "unk", "padding": "pad"}
 _ENDINGS = ("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>")
@@ -74,18 +75,20 @@ def read_text(file: GgufFile) -> TextFiles:
 def _build(
     file: GgufFile, kind: str, pieces: list[str], named_tokens: dict[str, str]
 ) -> tokenizers.Tokenizer:
-    types = file.get("tokenizer.ggml.token_type", list, [TokenType.NORMAL] * len(pieces))
-    typed = list(enumerate(zip(pieces, types, strict=True)))
-    ids = {piece: id_ for id_, (piece, type_) in reversed(typed) if type_ != TokenType.UNUSED}
+    types = file.get("tokenizer.ggml.token_type", list, [_NORMAL] * len(pieces))
+    if len(types) != len(pieces):
+        raise ValueError(f"it has {len(pieces)} tokens, and types for {len(types)}")
+    # Backwards, so that a piece that is listed twice keeps its first id.
+    ids = {pieces[id_]: id_ for id_ in reversed(range(len(pieces))) if types[id_] != _UNUSED}
     if kind == "gpt2":
         backend, adds_bos = _byte_level(file, ids)
     else:
         backend, adds_bos = _sentencepiece(file, ids, types, named_tokens.get("unk_token")), True
     backend.add_tokens(
         [
-            AddedToken(piece, special=type_ != TokenType.USER_DEFINED, normalized=False)
-            for _, (piece, type_) in typed
-            if type_ in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+            AddedToken(piece, special=type_ != _USER_DEFINED, normalized=False)
+            for piece, type_ in zip(pieces, types, strict=True)
+            if type_ in (_CONTROL, _UNKNOWN, _USER_DEFINED)
         ]
     )
     template, added = ["$A"], []
@@ -125,7 +128,7 @@ def _sentencepiece(
 ) -> tokenizers.Tokenizer:
     """Sentencepiece joins the pair that makes the best-scoring piece, which ranks the merges."""
     scores = file.get("tokenizer.ggml.scores", list)
-    normal = [piece for piece, id_ in ids.items() if types[id_] == TokenType.NORMAL]
+    normal = [piece for piece, id_ in ids.items() if types[id_] == _NORMAL]
     if any(len(piece) > _LONGEST_PIECE for piece in normal):
         raise ValueError(f"a token has more than {_LONGEST_PIECE} characters")
     merges = [
