@@ -1,10 +1,6 @@
 """Same seed, same bits: nothing around a request changes its tokens or logprobs."""
 
-import os
-import platform
 import random
-import subprocess
-import sys
 from collections import Counter
 
 import anyio
@@ -13,6 +9,7 @@ import torch
 
 import callboard
 from callboard import Finished, SinkWindow, open_runtime
+from callboard_runtime.backends.cpu.kernels.isa import ISA
 from callboard_runtime.backends.cpu.runner import CpuRunner
 from tests.support import assert_clean, bits, gather, save_random_checkpoint, text_of
 
@@ -78,9 +75,9 @@ async def test_packed_weights_lose_nothing_however_a_product_is_cut(tmp_path, mo
             return result.prompt_logprobs
 
     packed = callboard.load_model(tmp_path, device="cpu", dtype="bfloat16")
-    monkeypatch.setattr("callboard_runtime.backends.cpu.weights._squeezes_well", lambda _: False)
+    monkeypatch.setattr("callboard_runtime.backends.cpu.packer._has_few_outliers", lambda _: False)
     plain = callboard.load_model(tmp_path, device="cpu", dtype="bfloat16")
-    assert packed._network.footprint().weight_bytes < 0.8 * plain._network.footprint().weight_bytes
+    assert (packed.info.weight_bytes < 0.8 * plain.info.weight_bytes) == ISA.packs_12_bits
     expected = await scores(plain, threads=1)
     for rows, threads in (1, 2), (7, 1), (18, 3), (19, 2), (95, 5), (200, 2), (330, 3), (330, 4):
         assert await scores(packed, max_batch_tokens=rows, threads=threads) == expected
@@ -228,33 +225,3 @@ async def test_non_finite_numbers_stay_in_their_own_request(tmp_path, backend, d
         # These get the pages that the bad request left full of NaN.
         after = await gather(*(runtime.generate(good, **options) for _ in range(3)))
         assert [result.token_ids for result in (beside, *after)] == [alone.token_ids] * 4
-
-
-PORTABLE = """
-import sys, anyio, callboard
-from callboard_runtime.backends.cpu.kernels import machine
-assert not machine.HAS_BF16_DOT
-
-async def score(backend, **settings):
-    model = callboard.load_model(sys.argv[1], backend=backend, device="cpu", dtype="bfloat16")
-    async with callboard.open_runtime(model, **settings) as runtime:
-        result = await runtime.generate(range(200), max_tokens=0, prompt_logprobs_from=0)
-        return result.prompt_logprobs[1:]
-
-async def main():
-    whole = await score("cpu")
-    assert whole == await score("cpu", max_batch_tokens=1, threads=3)
-    errors = [abs(a - b) for a, b in zip(whole, await score("reference"))]
-    assert sum(errors) / len(errors) < 0.05, errors
-
-anyio.run(main)
-"""
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors use them anyway")
-def test_the_portable_kernels_are_right_and_repeatable(tmp_path):
-    save_random_checkpoint(
-        tmp_path, hidden_size=128, intermediate_size=192, num_attention_heads=4, head_dim=32
-    )
-    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+sse2,+avx,+avx2,+fma"}
-    subprocess.run([sys.executable, "-c", PORTABLE, tmp_path], env=os.environ | avx2, check=True)

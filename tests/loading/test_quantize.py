@@ -4,15 +4,20 @@ import math
 import statistics
 
 import gguf
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
 import callboard
-from callboard_runtime.backends.cpu.weights import PanelPacker
+from callboard_runtime.backends.cpu.packer import PanelPacker
 from callboard_runtime.backends.reference_weights import TorchPacker
-from callboard_runtime.models.quantize import INT4, INT8, quantize
-from callboard_runtime.models.weights import Linear, dense
+from callboard_runtime.models.blocks import concatenate
+from callboard_runtime.models.quantize import INT4, INT8
+from callboard_runtime.models.raw import BFLOAT16
+from callboard_runtime.models.rounding import quantize
+from callboard_runtime.models.torch_weights import as_torch, dense
+from callboard_runtime.models.weights import Linear
 from tests.loading.layouts import LAYOUTS, random_blocks
 from tests.loading.scoring import score_model
 from tests.support import SMOL, bits, gather, save_random_checkpoint, user
@@ -86,10 +91,18 @@ def test_packers_give_back_what_they_packed(kind, gated):
         else noise(70, 131, seed=seed).to(kind)
         for seed in (1, 2)
     ]
-    parts = [Linear(weight, torch.arange(70.0) + i) for i, weight in enumerate(weights)]
+    parts = [Linear(weight, np.arange(70, dtype="f4") + i) for i, weight in enumerate(weights)]
     dtype = torch.bfloat16 if kind == torch.bfloat16 else torch.float32
-    for packer in (PanelPacker(dtype), TorchPacker(torch.device("cpu"), dtype)):
+    ours = PanelPacker(BFLOAT16 if kind == torch.bfloat16 else np.dtype("f4"))
+    for packer in (ours, TorchPacker(torch.device("cpu"), dtype)):
         back = packer.unpack((packer.gated_matrix if gated else packer.matrix)(*parts), gated)
-        assert type(back.weight) is type(weights[0])
+        assert type(as_torch(back.weight)) is type(weights[0])
         assert torch.equal(dense(back.weight).float(), torch.cat([*map(dense, weights)]).float())
-        assert torch.equal(back.bias.float(), torch.cat([part.bias for part in parts]))
+        assert np.array_equal(back.bias, np.concatenate([part.bias for part in parts]))
+
+
+@pytest.mark.parametrize("first", LAYOUTS)
+def test_any_two_layouts_join_without_loss(first):
+    for second in LAYOUTS:
+        parts = [random_blocks(LAYOUTS[name], 3, 512) for name in (first, second)]
+        assert torch.equal(concatenate(parts).widen(), torch.cat([part.widen() for part in parts]))

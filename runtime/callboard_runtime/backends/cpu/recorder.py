@@ -2,66 +2,91 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 import numpy as np
+import numpy.typing as npt
 
-from callboard_runtime.backends.cpu.kernels.on_demand import compiled_address
-from callboard_runtime.backends.cpu.kernels.records import OP, Kind
-from callboard_runtime.backends.cpu.kernels.tiles import PANEL
+from callboard_runtime.backends.cpu.kernels.compiling import operation_address
+from callboard_runtime.backends.cpu.kernels.float_tiles import PANEL
+from callboard_runtime.backends.cpu.kernels.matmul import Matmul
+from callboard_runtime.backends.cpu.kernels.native import Pointer
+from callboard_runtime.backends.cpu.kernels.records import Rows, Share, Tick
 from callboard_runtime.backends.cpu.kernels.vectors import LANES
-from callboard_runtime.backends.cpu.memory import Arena, Array, address, round_up
+from callboard_runtime.backends.cpu.kernels.work_queue import Op, Split
+from callboard_runtime.backends.cpu.memory import Arena, Array, address, in_memory, round_up
+
+Record = TypeVar("Record", bound=NamedTuple)
+Spec = TypeVar("Spec", bound=Hashable)
+_EACH_ROW = Split()
 
 
 @attrs.frozen(eq=False)
-class Rows:
-    """An activation. Its buffer goes back to the recorder when the model lets go of it."""
+class Activations:
+    """Their buffer goes back to the recorder when the model lets go of them."""
 
     buffer: Array  # [rows, stride]
     width: int
     on_outputs: bool
 
-    def fields(self, role: str) -> dict[str, int]:
-        return {role: address(self.buffer), f"{role}_stride": self.buffer.shape[1]}
+    @property
+    def rows(self) -> Rows:
+        return Rows(address(self.buffer), self.buffer.shape[1])
+
+
+@attrs.frozen
+class Recorded:
+    operation: Callable[..., None]
+    record: Any
+    spec: Hashable
+    split: Split
+    on_outputs: bool
 
 
 class Recorder:
     """It keeps two lists of ops, so that a tick without adapters pays nothing for them."""
 
-    def __init__(self, max_rows: int, operand: np.generic) -> None:
-        self.plain: list[dict[str, Any]] = []
-        self.adapted: list[dict[str, Any]] = []
+    def __init__(self, max_rows: int) -> None:
+        self.plain: list[Recorded] = []
+        self.adapted: list[Recorded] = []
+        self.max_rows = max_rows
         self._open = [self.plain, self.adapted]
-        self._max_rows, self._operand = max_rows, operand
         self._arena = Arena()
         self._memory: list[Array] = []
-        self._spare: defaultdict[tuple[int, np.dtype[np.generic]], list[Array]] = defaultdict(list)
+        self._spare: defaultdict[tuple[int, np.dtype[Any]], list[Array]] = defaultdict(list)
 
-    def record(self, kind: Kind, **fields: Any) -> None:
-        """A `function` is an on-demand kernel, which is compiled when its list is assembled."""
+    def record(
+        self,
+        operation: Callable[[Record, Tick, Share, Pointer, Spec], None],
+        record: Record,
+        spec: Spec,
+        split: Split = _EACH_ROW,
+        on_outputs: bool = False,
+    ) -> None:
+        """The operation is compiled for `spec` when its list is assembled."""
         for ops in self._open:
-            ops.append({"kind": kind, **fields})
+            ops.append(Recorded(operation, record, spec, split, on_outputs))
 
     @contextmanager
-    def only(self, *lists: list[dict[str, Any]]) -> Iterator[None]:
+    def only(self, *lists: list[Recorded]) -> Iterator[None]:
         before, self._open = self._open, list(lists)
         yield
         self._open = before
 
-    def rows(self, width: int, like: np.generic, on_outputs: bool) -> Rows:
+    def activations(self, width: int, dtype: npt.DTypeLike, on_outputs: bool) -> Activations:
         # The extra line keeps rows of a power-of-two width out of each other's cache sets.
         stride = round_up(width, PANEL) + 2 * LANES
-        spare = self._spare[width, like.dtype]
-        buffer = spare.pop() if spare else self.allocate(self._max_rows, stride, like)
-        rows = Rows(buffer, width, on_outputs)
-        weakref.finalize(rows, spare.append, buffer)
-        return rows
+        spare = self._spare[width, np.dtype(dtype)]
+        buffer = spare.pop() if spare else self.allocate(self.max_rows, stride, dtype)
+        activations = Activations(buffer, width, on_outputs)
+        weakref.finalize(activations, spare.append, buffer)
+        return activations
 
-    def allocate(self, rows: int, stride: int, like: np.generic) -> Array:
-        buffer = self._arena.zeros(rows * stride, like.dtype).reshape(rows, stride)
+    def allocate(self, rows: int, stride: int, dtype: npt.DTypeLike) -> Array:
+        buffer = self._arena.zeros(rows * stride, dtype).reshape(rows, stride)
         self._memory.append(buffer)
         return buffer
 
@@ -70,13 +95,21 @@ class Recorder:
         self._memory.append(table)
         return address(table)
 
-    def assemble(self, recorded: list[dict[str, Any]]) -> Array:
-        functions = {op["function"] for op in recorded if "function" in op}
-        addresses = {function: compiled_address(function, self._operand) for function in functions}
-        linked = (op | {"function": addresses.get(op.get("function"), 0)} for op in recorded)
-        assert OP.names
-        ops = np.array([tuple(op.get(name, 0) for name in OP.names) for op in linked], OP)
-        matrices = np.flatnonzero(np.isin(ops["kind"], (Kind.LINEAR, Kind.GATED_LINEAR)))
-        following = np.searchsorted(matrices, np.arange(len(ops)), side="right") % len(matrices)
-        ops["next_product"] = address(ops) + matrices[following] * OP.itemsize
-        return ops
+    def assemble(self, recorded: list[Recorded]) -> Array:
+        matrices = [each.record.weights for each in recorded if isinstance(each.record, Matmul)]
+        following = iter(matrices[1:] + matrices[:1])
+        ops = []
+        for each in recorded:
+            record = each.record
+            if isinstance(record, Matmul):
+                record = record._replace(following=next(following))
+            kernel = operation_address(each.operation, each.spec)
+            ops.append(Op(kernel, self._place(record), each.on_outputs, each.split))
+        return in_memory(ops)
+
+    def _place(self, record: NamedTuple) -> int:
+        """In the order of the tape, so that the processor's own prefetching finds the next."""
+        written = in_memory([record])
+        placed = self._arena.zeros(1, written.dtype)
+        placed[:] = written
+        return self.keep(placed)

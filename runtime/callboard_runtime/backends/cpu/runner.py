@@ -1,17 +1,20 @@
 """The CPU back end as the engine sees it."""
 
-import os
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
-import torch
+import numpy as np
 
 from callboard_runtime.backends.cpu.adapters import PackedAdapter, pack_adapter
-from callboard_runtime.backends.cpu.crew import Crew
+from callboard_runtime.backends.cpu.kernels.isa import ISA
+from callboard_runtime.backends.cpu.kernels.records import Precision
 from callboard_runtime.backends.cpu.memory import Array
+from callboard_runtime.backends.cpu.packer import PanelPacker
 from callboard_runtime.backends.cpu.tape import LOGITS_SLICE, Tape
+from callboard_runtime.backends.cpu.thread_pool import ThreadPool, default_threads
 from callboard_runtime.backends.cpu.ticks import TickBuffers
-from callboard_runtime.backends.cpu.weights import PanelPacker, Panels, Precision
+from callboard_runtime.backends.cpu.weights import PackedMatrix
 from callboard_runtime.backends.footprint import host_footprint
 from callboard_runtime.backends.tunable import TunableNetwork
 from callboard_runtime.engine.runner import Footprint, RunnerSettings
@@ -24,13 +27,20 @@ from callboard_runtime.scheduling.plan import Plan, Sampled
 from callboard_runtime.scheduling.steering import Steering
 
 
-class CpuNetwork(TunableNetwork[Panels, Array]):
-    def __init__(self, config: DecoderConfig, tensors: Tensors, dtype: torch.dtype) -> None:
+def precision_for(dtype: np.dtype[Any]) -> Precision:
+    """Activations are rounded to bfloat16 only where an instruction multiplies those."""
+    single, bfloat = np.dtype(np.float32), np.dtype(np.uint16)
+    if dtype == single:
+        return Precision(single, single)
+    return Precision(bfloat, bfloat if ISA.bfloat_dot else single)
+
+
+class CpuNetwork(TunableNetwork[PackedMatrix, Array]):
+    def __init__(self, config: DecoderConfig, tensors: Tensors, dtype: np.dtype[Any]) -> None:
         self._dtype = dtype
         packer = self._new_packer()
-        with packer.arena.committing_ahead():
-            self._decoder = load_decoder(config, tensors, packer)
-        self._precision = Precision.of(dtype)
+        self._decoder = load_decoder(config, tensors, packer)
+        self._precision = precision_for(dtype)
         self._footprint = host_footprint(config, dtype.itemsize, packer.arena.bytes_used)
 
     def footprint(self) -> Footprint:
@@ -43,12 +53,12 @@ class CpuNetwork(TunableNetwork[Panels, Array]):
         return PanelPacker(self._dtype)
 
     def _pack_adapter(self, pairs: Sequence[LowRank | None]) -> PackedAdapter:
-        return pack_adapter(pairs, self._precision.operand)
+        return pack_adapter(pairs, self._precision)
 
 
 class CpuRunner:
     def __init__(
-        self, decoder: Decoder[Panels, Array], precision: Precision, settings: RunnerSettings
+        self, decoder: Decoder[PackedMatrix, Array], precision: Precision, settings: RunnerSettings
     ) -> None:
         limits = settings.limits
         max_rows, pages = limits.max_batch_tokens, limits.pages + limits.host_pages
@@ -64,20 +74,23 @@ class CpuRunner:
         self._vocab_size = decoder.config.vocab_size
         self._newest, self._other = TickBuffers(max_rows), TickBuffers(max_rows)
         self._in_flight: deque[TickBuffers] = deque()
-        steps_per_tick = self._tape.most_ops + 3 * (max_rows // LOGITS_SLICE + 1)
-        threads = settings.threads or _default_threads()
-        self._crew = Crew(threads, precision, 2 * steps_per_tick + 1, self._tape.scratch_floats)
+        slices = max_rows // LOGITS_SLICE + 1
+        tasks_per_tick = self._tape.most_ops + slices * len(self._tape.head_and_sampler)
+        threads = settings.threads or default_threads()
+        self._threads = ThreadPool(threads, 2 * tasks_per_tick + 1, self._tape.scratch_floats)
 
     def launch(self, plan: Plan) -> None:
         self._newest, self._other = self._other, self._newest
         self._newest.write_rows(plan, previous=self._other)
         ops = self._tape.adapted_forward if plan.has_adapters else self._tape.forward
-        self._crew.publish(ops, self._newest.address, 0, plan.outputs)
+        self._threads.publish(ops, self._newest.address, 0, plan.outputs)
         self._in_flight.append(self._newest)
 
-    def logits(self, output: int) -> torch.Tensor:
+    def logits(self, output: int) -> Any:
+        import torch  # A logits processor takes a tensor, and nothing else here needs torch.
+
         head = self._tape.head_and_sampler[:-1]
-        self._crew.finish(self._crew.publish(head, self._newest.address, output, 1))
+        self._threads.finish(self._threads.publish(head, self._newest.address, output, 1))
         return torch.from_numpy(self._tape.logits[0, : self._vocab_size].copy())
 
     def sample(self, steering: dict[int, Steering]) -> None:
@@ -85,11 +98,13 @@ class CpuRunner:
         tick.write_steering(steering)
         for first in range(0, tick.outputs, LOGITS_SLICE):
             count = min(LOGITS_SLICE, tick.outputs - first)
-            tick.mark = self._crew.publish(self._tape.head_and_sampler, tick.address, first, count)
+            tick.mark = self._threads.publish(
+                self._tape.head_and_sampler, tick.address, first, count
+            )
 
     def collect(self) -> Sampled:
         tick = self._in_flight.popleft()
-        self._crew.finish(tick.mark)
+        self._threads.finish(tick.mark)
         return tick.read_results()
 
     def read_pages(self, pages: Sequence[int]) -> Array:
@@ -99,11 +114,5 @@ class CpuRunner:
         self._tape.pages[list(pages)] = rows.reshape(len(pages), self._tape.pages.shape[1])
 
     def close(self) -> None:
-        self._crew.close()
+        self._threads.close()
         del self._tape
-
-
-def _default_threads() -> int:
-    """torch has counted the physical cores, and has heeded OMP_NUM_THREADS."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(torch.get_num_threads(), allowed or 1)

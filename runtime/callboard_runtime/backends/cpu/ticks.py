@@ -1,27 +1,27 @@
 """One tick's plan and results, in the form that the kernels read and write."""
 
 from array import array
+from collections.abc import Iterator
 
 import numpy as np
 
 from callboard_runtime.backends.adapted_rows import adapted_rows
+from callboard_runtime.backends.cpu.kernels.native import dtype_of
 from callboard_runtime.backends.cpu.kernels.records import (
-    BLOCK,
-    GROUP,
     GROUP_ROWS,
     NO_LIMIT,
-    OUTPUT,
-    RESULT,
-    RUN,
-    TICK,
+    AdapterGroup,
+    Output,
+    QueryBlock,
+    Result,
+    Run,
+    Table,
+    Tick,
 )
-from callboard_runtime.backends.cpu.memory import Arena, Array, address
+from callboard_runtime.backends.cpu.memory import Arena, Array, address, in_memory
 from callboard_runtime.backends.noise import noise_key
-from callboard_runtime.scheduling.plan import MAX_TOP_LOGPROBS, PAGE_SIZE, Plan, Sampled
+from callboard_runtime.scheduling.plan import MAX_TOP_LOGPROBS, PAGE_SIZE, Plan, Sampled, Segment
 from callboard_runtime.scheduling.steering import Steering
-
-_UNSTEERED = (0,) * 6
-_NO_TABLES = (0,) * 4
 
 
 class TickBuffers:
@@ -29,16 +29,15 @@ class TickBuffers:
 
     def __init__(self, max_rows: int) -> None:
         arena = Arena(mapping_bytes=0, huge_pages=False)
-        self._header = arena.zeros(1, TICK)
-        self._blocks = arena.zeros(max_rows, BLOCK)
-        self._outputs = arena.zeros(max_rows, OUTPUT)
-        self._results = arena.zeros(max_rows, RESULT)
-        self._alternatives = arena.zeros(max_rows * MAX_TOP_LOGPROBS, RESULT).reshape(max_rows, -1)
+        self._header = arena.zeros(1, dtype_of(Tick))
+        self._blocks = arena.zeros(max_rows, dtype_of(QueryBlock))
+        self._outputs = arena.zeros(max_rows, dtype_of(Output))
+        self._results = arena.zeros(max_rows, dtype_of(Result))
+        top_logprobs = arena.zeros(max_rows * MAX_TOP_LOGPROBS, dtype_of(Result))
+        self._top_logprobs = top_logprobs.reshape(max_rows, -1)
         self.address = address(self._header)
-        self._addresses = [
-            address(part)
-            for part in (self._blocks, self._outputs, self._results, self._alternatives)
-        ]
+        self._blocks_at, self._outputs_at = address(self._blocks), address(self._outputs)
+        self._results_at, self._top_logprobs_at = address(self._results), address(top_logprobs)
         self._plan = Plan()
         self._borrowed: list[object] = []
         """What the kernels know only by its address."""
@@ -49,63 +48,58 @@ class TickBuffers:
         return self._plan.outputs
 
     def write_rows(self, plan: Plan, previous: "TickBuffers") -> None:
-        tokens, pages, blocks = array("i"), array("i"), []
+        tokens, pages = array("i"), array("i")
+        blocks: list[QueryBlock] = []
         for segment in plan.segments:
-            window = segment.sequence.job.window
-            sinks, budget = (window.sinks, window.budget) if window else (0, NO_LIMIT)
-            position, end = segment.start, segment.start + len(segment.tokens)
-            while position < end:
-                stop = min(end, position - position % PAGE_SIZE + PAGE_SIZE)
-                if position < budget < stop:
-                    stop = budget
-                row = len(tokens) + position - segment.start
-                place = row, stop - position, position, len(pages), segment.skipped
-                blocks.append((*place, sinks, budget, stop > end - segment.outputs))
-                position = stop
+            blocks += _blocks_of(segment, len(tokens), len(pages))
             tokens.fromlist(segment.tokens)
             pages += segment.pages
         copies = array("i", [page for pair in plan.copies for page in pair])
         self._plan, self._borrowed = plan, [tokens, pages, copies]
         self._blocks[: len(blocks)] = blocks
         self._write_outputs()
-        self._header[0] = (
-            plan.rows,
-            len(blocks),
-            len(plan.copies),
-            *(part.buffer_info()[0] for part in (tokens, pages, copies)),
-            *self._addresses,
-            previous._addresses[2],
-            *(self._adapter_tables() if plan.has_adapters else _NO_TABLES),
-            *(self._state_tables() if plan.segments[0].state else _NO_TABLES),
+        tick = Tick(
+            rows=plan.rows,
+            tokens=tokens.buffer_info()[0],
+            pages=pages.buffer_info()[0],
+            blocks=Table(self._blocks_at, len(blocks)),
+            page_copies=Table(copies.buffer_info()[0], len(plan.copies)),
+            outputs=self._outputs_at,
+            results=self._results_at,
+            top_logprobs=self._top_logprobs_at,
+            previous_results=previous._results_at,
         )
+        if plan.has_adapters:
+            groups, output_groups = map(self._adapter_groups, (False, True))
+            tick = tick._replace(adapter_groups=groups, output_adapter_groups=output_groups)
+        if plan.segments[0].state:
+            state_copies = self._lend(np.array(plan.state_copies, np.int32))
+            tick = tick._replace(runs=self._runs(), state_copies=state_copies)
+        self._header[0] = tick
 
-    def _adapter_tables(self) -> tuple[int, ...]:
-        def groups(on_outputs: bool) -> Array:
-            records = [
-                (
-                    address(lora.weights.pairs),
-                    len(rows),
-                    (rows * GROUP_ROWS)[:GROUP_ROWS],
-                    lora.scale,
-                )
-                for lora, rows in adapted_rows(self._plan, GROUP_ROWS, on_outputs)
-            ]
-            return np.array(records, GROUP)
+    def _adapter_groups(self, on_outputs: bool) -> Table:
+        groups = [
+            AdapterGroup(
+                address(lora.weights.factors),
+                len(rows),
+                (rows * GROUP_ROWS)[:GROUP_ROWS],
+                lora.scale,
+            )
+            for lora, rows in adapted_rows(self._plan, GROUP_ROWS, on_outputs)
+        ]
+        return self._lend(in_memory(groups))
 
-        return self._lend(groups(on_outputs=False), groups(on_outputs=True))
-
-    def _state_tables(self) -> tuple[int, ...]:
+    def _runs(self) -> Table:
         runs, row = [], 0
         for segment in self._plan.segments:
             assert segment.state
-            runs.append((row, len(segment.tokens), segment.start, *segment.state.words()))
+            runs.append(Run(row, len(segment.tokens), segment.start, *segment.state.words()))
             row += len(segment.tokens)
-        return self._lend(np.array(runs, RUN), np.array(self._plan.state_copies, np.int32))
+        return self._lend(in_memory(runs))
 
-    def _lend(self, *tables: Array) -> tuple[int, ...]:
-        """Each one's address and length."""
-        self._borrowed += tables
-        return tuple(word for table in tables for word in (address(table), len(table)))
+    def _lend(self, table: Array) -> Table:
+        self._borrowed.append(table)
+        return Table(address(table), len(table))
 
     def _write_outputs(self) -> None:
         outputs, row = [], 0
@@ -114,13 +108,12 @@ class TickBuffers:
             for _, position, target in segment.each_output():
                 key = noise_key(sampling.seed, position) if sampling.temperature else 0
                 outputs.append(
-                    (
+                    Output(
                         row + position - segment.start,
                         target,
                         key - (key >> 63 << 64),
                         sampling.top_k,
                         sampling.top_logprobs,
-                        *_UNSTEERED,
                         sampling.temperature,
                         sampling.top_p,
                         sampling.min_p,
@@ -148,6 +141,21 @@ class TickBuffers:
         for segment in self._plan.segments:
             if count := segment.sequence.sampling.top_logprobs:
                 for output, _, _ in segment.each_output():
-                    sampled.alternatives[output] = self._alternatives[output, :count].tolist()
+                    sampled.alternatives[output] = self._top_logprobs[output, :count].tolist()
         self._plan, self._borrowed = Plan(), []
         return sampled
+
+
+def _blocks_of(segment: Segment, first_row: int, table: int) -> Iterator[QueryBlock]:
+    window = segment.sequence.job.window
+    sinks, budget = (window.sinks, window.budget) if window else (0, NO_LIMIT)
+    position, end = segment.start, segment.start + len(segment.tokens)
+    while position < end:
+        stop = min(end, position - position % PAGE_SIZE + PAGE_SIZE)
+        if position < budget < stop:
+            stop = budget
+        row, has_outputs = first_row + position - segment.start, stop > end - segment.outputs
+        yield QueryBlock(
+            row, stop - position, position, table, segment.skipped, sinks, budget, has_outputs
+        )
+        position = stop

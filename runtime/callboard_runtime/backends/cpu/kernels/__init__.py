@@ -1,6 +1,5 @@
 """Numba code that runs without the GIL, and the LLVM building blocks that it is written with.
 
-Kernels are generic in two element types, which they take as example values: `stored`, of weights
-and cached keys and values, and `operand`, of the activations that are multiplied with them. Either
-is float32, or uint16 for bfloat16.
+`isa` says what the processor can do, and all else is written once over it. A function whose name
+starts with `emit`, or that is a `primitive`, runs at compile time and writes LLVM instructions.
 """

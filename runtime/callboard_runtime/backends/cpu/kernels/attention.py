@@ -2,93 +2,224 @@
 
 A query meets its keys in spans that lie at fixed positions, and keeps a running softmax. Keys that
 it may not see add exact zeros. So its result does not depend on which queries share its tile.
+
+A unit of work is one block's queries for one KV head. Neighbouring rows that have a prefix in
+common form a *cascade*, which reads that prefix once. A thread's scratch memory holds:
+
+    | three lists of a span's pages | a tile's scores | their weights | softmax states | sums |
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from callboard_runtime.backends.cpu.kernels.keys import head_address, queries_at, split_unit
-from callboard_runtime.backends.cpu.kernels.native import (
-    Element,
-    Pointer,
-    Record,
-    inlined,
-    kernel,
-    pointer,
-    size_of,
-)
+from callboard_runtime.backends.cpu.kernels.compiling import inlined, kernel
+from callboard_runtime.backends.cpu.kernels.float_tiles import LINES, PANEL, TILE_ROWS
+from callboard_runtime.backends.cpu.kernels.kv_cache import Heads, keys_at, page_of, queries_at
+from callboard_runtime.backends.cpu.kernels.native import Pointer, divide, divide_up, pointer
 from callboard_runtime.backends.cpu.kernels.page_tiles import multiply_keys, multiply_values
-from callboard_runtime.backends.cpu.kernels.tiles import (
-    LINES,
-    PANEL,
-    TILE_ROWS,
+from callboard_runtime.backends.cpu.kernels.records import Precision, QueryBlock, Rows, Share, Tick
+from callboard_runtime.backends.cpu.kernels.softmax import (
+    SPAN,
+    STATE,
+    mask_scores,
+    raise_maximum,
+    softmax_sum,
+    start_softmax,
+    weigh,
 )
-from callboard_runtime.backends.cpu.kernels.vectors import (
-    LANES,
-    LOG2_E,
-    at_least,
-    counting_from,
-    exp2,
-    fma,
-    largest,
-    load,
-    splat,
-    store,
-    total,
-    where,
-)
+from callboard_runtime.backends.cpu.kernels.vectors import LANES, LOG2_E, load, splat, store
 from callboard_runtime.scheduling.plan import PAGE_SIZE
 
-SPAN = 256
 _SPAN_PAGES = SPAN // PAGE_SIZE
-_LOWEST = -1e30
-_COMPANY = 4
+_CASCADE = 4
 """Consecutive blocks that are checked for a common prefix. More would leave threads idle."""
 
-# A thread's scratch memory, in floats. After it come each query's state, and then each one's sums.
+# Pages are scattered, so the processor cannot guess which come next. A span's last tile
+# prefetches the next span's pages, and the tiles before it may prefetch some others early.
 _PAGES = 0
-_PAGES_AHEAD = _PAGES + 2 * _SPAN_PAGES
-_PAGES_BESIDE = _PAGES_AHEAD + 2 * _SPAN_PAGES
-_SCORES = _PAGES_BESIDE + 2 * _SPAN_PAGES
+_NEXT_PAGES = _PAGES + 2 * _SPAN_PAGES
+_EARLY_PAGES = _NEXT_PAGES + 2 * _SPAN_PAGES
+_SCORES = _EARLY_PAGES + 2 * _SPAN_PAGES
 _WEIGHTS = _SCORES + TILE_ROWS * SPAN
 _STATES = _WEIGHTS + TILE_ROWS * SPAN
-_STATE = 2 * LANES  # the running peak in every lane, then the running mass of each lane
 
 
 def scratch_floats(group: int, value_width: int) -> int:
-    return _STATES + PAGE_SIZE * group * (_STATE + value_width)
+    return _STATES + PAGE_SIZE * group * (STATE + value_width)
+
+
+class Attend(NamedTuple):
+    heads: Heads
+    sliding_window: int
+    only_outputs: bool
+    target: Rows
+
+
+class _Queries(NamedTuple):
+    """Consecutive queries, which see what the rows of one unit's block do."""
+
+    unit: int
+    of_sinks: bool
+    """Whether they are meeting a window's sinks, and not the keys in it."""
+    first: int
+    """The index of their first softmax state."""
+    length: int
+
+
+class _Tile(NamedTuple):
+    """A few queries, and the keys of a span that any of them sees."""
+
+    first: int
+    rows: int
+    low: int
+    high: int
+    ahead: Pointer
+    """The pages that it prefetches."""
+
+
+def attend(op: Attend, tick: Tick, share: Share, scratch: Pointer, precision: Precision) -> None:
+    for unit in range(share.first, share.end):
+        index = unit % tick.blocks.length
+        place = index % _CASCADE
+        members = min(_CASCADE, tick.blocks.length - index + place)
+        shared_end = _shared_end(op, tick, unit - place, members)
+        if shared_end:
+            if place == 0:
+                _attend_cascade(op, tick, unit, members, shared_end, scratch, precision)
+        elif _block_of(tick, unit).has_outputs or not op.only_outputs:
+            _attend_block(op, tick, unit, scratch, precision)
 
 
 @inlined
-def _visible(op: Record, block: Record, index: int, of_sinks: bool) -> tuple[int, int]:
+def _block_of(tick: Tick, unit: int) -> QueryBlock:
+    """Neighbouring units share a head, and so often pages."""
+    block: QueryBlock = pointer(tick.blocks.address, QueryBlock)[unit % tick.blocks.length]
+    return block
+
+
+@inlined
+def _head_of(tick: Tick, unit: int) -> int:
+    return int(divide(unit, tick.blocks.length))
+
+
+@inlined
+def _shared_end(op: Attend, tick: Tick, first_unit: int, members: int) -> int:
+    """Where the spans end that some lone rows all see whole, in the very same pages."""
+    leader, pages = _block_of(tick, first_unit), pointer(tick.pages, np.int32)
+    end = leader.position
+    for unit in range(first_unit, first_unit + members):
+        block = _block_of(tick, unit)
+        if block.rows > 1 or block.position >= min(block.budget, op.sliding_window):
+            return 0
+        end = min(end, block.position) & -SPAN
+        # To share a page is to share all that came before it.
+        last = divide(end, PAGE_SIZE) - 1
+        while last > 0 and pages[block.table + last] != pages[leader.table + last]:
+            end, last = end - SPAN, last - _SPAN_PAGES
+    return end if members > 1 else 0
+
+
+@inlined
+def _attend_block(
+    op: Attend, tick: Tick, unit: int, scratch: Pointer, precision: Precision
+) -> None:
+    block = _block_of(tick, unit)
+    count = block.rows * op.heads.group
+    _start(op, count, scratch)
+    if block.position >= block.budget:
+        _attend_from(op, tick, _Queries(unit, True, 0, count), 0, scratch, precision)
+    _attend_from(op, tick, _Queries(unit, False, 0, count), 0, scratch, precision)
+    _write_rows(op, tick, unit, block.rows, scratch, precision)
+
+
+@inlined
+def _attend_cascade(
+    op: Attend,
+    tick: Tick,
+    leader: int,
+    members: int,
+    shared_end: int,
+    scratch: Pointer,
+    precision: Precision,
+) -> None:
+    group = op.heads.group
+    together = _Queries(leader, False, 0, members * group)
+    _start(op, together.length, scratch)
+    for span in range(0, shared_end, SPAN):
+        _list_pages(scratch + _PAGES, op, tick, leader, False, span)
+        _list_pages(scratch + _NEXT_PAGES, op, tick, leader, False, span + SPAN)
+        # Shared spans are in the cache already, which leaves time to fetch a row's own.
+        member = leader + divide(span, SPAN) % members
+        _list_pages(scratch + _EARLY_PAGES, op, tick, member, False, shared_end)
+        _spread_out(pointer(scratch + _EARLY_PAGES, np.int64))
+        _attend_span(op, tick, together, span, _EARLY_PAGES, scratch, precision)
+    for member in range(members):
+        alone = _Queries(leader + member, False, member * group, group)
+        _attend_from(op, tick, alone, shared_end, scratch, precision)
+    _write_rows(op, tick, leader, members, scratch, precision)
+
+
+@inlined
+def _sums_of(op: Attend, query: int, scratch: Pointer) -> Pointer:
+    return scratch + (_STATES + PAGE_SIZE * op.heads.group * STATE + query * op.heads.value_width)
+
+
+@kernel
+def _start(op: Attend, queries: int, scratch: Pointer) -> None:
+    for query in range(queries):
+        start_softmax(scratch + (_STATES + query * STATE))
+    sums = _sums_of(op, 0, scratch)
+    for i in range(0, queries * op.heads.value_width, LANES):
+        store(sums + i, splat(0.0))
+
+
+@kernel
+def _write_rows(
+    op: Attend, tick: Tick, unit: int, rows: int, scratch: Pointer, precision: Precision
+) -> None:
+    group, size = op.heads.group, op.heads.head_dim
+    start = pointer(op.target.address, precision.operand) + _head_of(tick, unit) * group * size
+    start += _block_of(tick, unit).row * op.target.stride
+    for row in range(rows):
+        for member in range(group):
+            query, target = row * group + member, start + (row * op.target.stride + member * size)
+            sums = _sums_of(op, query, scratch)
+            reciprocal = 1 / softmax_sum(scratch + (_STATES + query * STATE))
+            for i in range(0, size, LANES):
+                store(target + i, load(sums + i) * reciprocal, size - i)
+
+
+@inlined
+def _visible(op: Attend, block: QueryBlock, row: int, of_sinks: bool) -> tuple[int, int]:
     """The positions that a block's row sees, either among the sinks or in its window."""
     if of_sinks:
         return max(0, block.budget - op.sliding_window), block.sinks
-    end = block.position + index + 1
-    reach = op.sliding_window
+    end, reach = block.position + row + 1, op.sliding_window
     if block.position >= block.budget:
         reach = min(reach, block.budget - block.sinks)
     return max(0, end - reach), end
 
 
 @inlined
-def _visible_to_any(op: Record, block: Record, of_sinks: bool) -> tuple[int, int]:
-    return _visible(op, block, 0, of_sinks)[0], _visible(op, block, block.count - 1, of_sinks)[1]
+def _visible_to_any(
+    op: Attend, block: QueryBlock, first_row: int, last_row: int, of_sinks: bool
+) -> tuple[int, int]:
+    return _visible(op, block, first_row, of_sinks)[0], _visible(op, block, last_row, of_sinks)[1]
 
 
 @kernel
 def _list_pages(
-    pages: Pointer, op: Record, tick: Record, unit: int, of_sinks: bool, position: int
+    pages: Pointer, op: Attend, tick: Tick, unit: int, of_sinks: bool, position: int
 ) -> None:
     """Find the pages of the first span from `position` on. Visible ones stand in for others."""
-    head, found = split_unit(tick, unit)
-    block = found[0]
-    first, end = _visible_to_any(op, block, of_sinks)
-    start = max(position, first) // SPAN * _SPAN_PAGES
+    block, head = _block_of(tick, unit), _head_of(tick, unit)
+    first, end = _visible_to_any(op, block, 0, block.rows - 1, of_sinks)
+    start = divide(max(position, first), SPAN) * _SPAN_PAGES
     for i in range(_SPAN_PAGES):
-        number = min(max(start + i, first // PAGE_SIZE), (end - 1) // PAGE_SIZE)
-        pointer(pages, np.int64)[i] = head_address(op, tick, block, head, number)
+        number = min(max(start + i, divide(first, PAGE_SIZE)), divide(end - 1, PAGE_SIZE))
+        pointer(pages, np.int64)[i] = keys_at(op.heads, page_of(tick, block, number), head)
 
 
 @inlined
@@ -100,188 +231,101 @@ def _spread_out(pages: Pointer) -> None:
 
 
 @kernel
-def _shared_end(op: Record, tick: Record, company: Pointer, members: int) -> int:
-    """Where the spans end that some lone rows all see whole, in the very same pages."""
-    end, pages = company[0].position, pointer(tick.pages, np.int32)
-    for member in range(members):
-        block = company[member]
-        if block.count > 1 or block.position >= min(block.budget, op.sliding_window):
-            return 0
-        end = min(end, block.position) // SPAN * SPAN
-        # To share a page is to share all that came before it.
-        last = end // PAGE_SIZE - 1
-        while last > 0 and pages[block.table + last] != pages[company[0].table + last]:
-            end, last = end - SPAN, last - _SPAN_PAGES
-    return int(end)
+def _attend_from(
+    op: Attend, tick: Tick, queries: _Queries, start: int, scratch: Pointer, precision: Precision
+) -> None:
+    """Meet all the keys from position `start` on that some queries see."""
+    block, units = _block_of(tick, queries.unit), tick.blocks.length * op.heads.kv_heads
+    first, end = _visible_to_any(op, block, 0, block.rows - 1, queries.of_sinks)
+    if first >= end:
+        return
+    for span in range(max(first, start) & -SPAN, end, SPAN):
+        _list_pages(scratch + _PAGES, op, tick, queries.unit, queries.of_sinks, span)
+        if span + SPAN < end or queries.of_sinks:
+            _list_pages(scratch + _NEXT_PAGES, op, tick, queries.unit, False, span + SPAN)
+        else:
+            _list_pages(scratch + _NEXT_PAGES, op, tick, (queries.unit + 1) % units, False, start)
+        _attend_span(op, tick, queries, span, _PAGES, scratch, precision)
 
 
 @kernel
-def attend(
-    op: Record, tick: Record, unit: int, scratch: Pointer, stored: Element, operand: Element
-) -> None:
-    """Attend with all of a block's queries that share one KV head.
-
-    Where a company of rows has a prefix in common, its first unit does them all.
-    """
-    head, found = split_unit(tick, unit)
-    place = unit % tick.block_count % _COMPANY
-    members = min(_COMPANY, tick.block_count - unit % tick.block_count + place)
-    shared = _shared_end(op, tick, found + -place, members)
-    is_needed = found[0].has_outputs or not op.on_outputs
-    if (shared and place) or not (shared or is_needed):
-        return
-    group, width = op.heads // op.kv_heads, op.value_width
-    first_row, rows = found[0].row, members if shared else found[0].count
-    states, sums = scratch + _STATES, scratch + (_STATES + PAGE_SIZE * group * _STATE)
-    for query in range(rows * group):
-        store(states + query * _STATE, splat(_LOWEST))
-        store(states + (query * _STATE + LANES), splat(0.0))
-    for i in range(0, rows * group * width, LANES):
-        store(sums + i, splat(0.0))
-
-    # First the sinks or the shared spans, for all rows at once. Then what each block sees itself.
-    for turn in range(1 + (members if shared else 1)):
-        member = max(0, turn - 1)
-        block, of_sinks = found[member], turn == 0 and not shared
-        if of_sinks and block.position < block.budget:
-            continue
-        first, end = _visible_to_any(op, block, of_sinks)
-        first, end = (max(first, shared), end) if turn else (first, shared or end)
-        start = op.sink_queries if of_sinks else op.queries
-        queries = queries_at(op, tick, start, head, block.row, operand)
-        count = (block.count if turn else rows) * group
-        for span in range(first // SPAN * SPAN, end if first < end else 0, SPAN):
-            _list_pages(scratch + _PAGES, op, tick, unit + member, of_sinks, span)
-            # Pages are scattered, so the processor cannot guess which come next.
-            if span + SPAN < end or not turn:
-                _list_pages(scratch + _PAGES_AHEAD, op, tick, unit + member, False, span + SPAN)
-            else:
-                following = (unit + member + 1) % (tick.block_count * op.kv_heads)
-                _list_pages(scratch + _PAGES_AHEAD, op, tick, following, False, shared)
-            beside = scratch + _PAGES
-            if shared and not turn:
-                # Shared spans are in the cache already, which leaves time to fetch a row's own.
-                beside, own = scratch + _PAGES_BESIDE, unit + span // SPAN % members
-                _list_pages(beside, op, tick, own, False, shared)
-                _spread_out(pointer(beside, np.int64))
-            rest = member * group, count, pointer(beside, np.int64), scratch, stored
-            _attend_span(op, block, of_sinks, span, queries, *rest)
-
-    for index in range(rows):
-        row = pointer(op.target, operand) + (first_row + index) * op.target_stride
-        for member in range(group):
-            query, target = index * group + member, row + (head * group + member) * op.head_dim
-            reciprocal = 1 / total(load(states + (query * _STATE + LANES)))
-            for i in range(0, op.head_dim, LANES):
-                store(target + i, load(sums + (query * width + i)) * reciprocal, op.head_dim - i)
-
-
-@inlined
 def _attend_span(
-    op: Record,
-    block: Record,
-    of_sinks: bool,
+    op: Attend,
+    tick: Tick,
+    queries: _Queries,
     span: int,
-    queries: Pointer,
-    first_query: int,
-    count: int,
-    beside: Pointer,
+    early_list: int,
     scratch: Pointer,
-    stored: Element,
+    precision: Precision,
 ) -> None:
-    """The last tile prefetches the pages listed as ahead, and the others those `beside`."""
-    group, width, per_step = op.heads // op.kv_heads, op.value_width, 4 // size_of(stored)
-    pages, ahead = pointer(scratch + _PAGES, np.int64), pointer(scratch + _PAGES_AHEAD, np.int64)
-    scores, weights = scratch + _SCORES, pointer(scratch + _WEIGHTS, queries)
-    key_bytes = op.head_dim * PAGE_SIZE * size_of(stored)
-    scale = LOG2_E / math.sqrt(op.head_dim)
-    # Away from the edges of what the block sees, there is nothing to hide.
-    is_whole = (
-        _visible(op, block, block.count - 1, of_sinks)[0] <= span
-        and _visible(op, block, 0, of_sinks)[1] >= span + SPAN
-    )
-    for tile in range(0, count, TILE_ROWS):
-        rows, low, high = min(TILE_ROWS, count - tile), 0, SPAN
+    """Take each tile of the queries through the listed pages."""
+    block, heads, of_sinks = _block_of(tick, queries.unit), op.heads, queries.of_sinks
+    vectors = queries_at(heads, tick, _head_of(tick, queries.unit), block.row, of_sinks, precision)
+    # Away from the edges of what the block sees, there is nothing to mask.
+    seen_from, seen_to = _visible_to_any(op, block, block.rows - 1, 0, of_sinks)
+    is_whole = seen_from <= span and seen_to >= span + SPAN
+    tiles, end = divide_up(queries.length, TILE_ROWS), 0
+    for index in range(tiles):
+        first, end = end, divide(queries.length * (index + 1), tiles)
+        low, high = span, span + SPAN
         if not is_whole:
-            low = max(0, _visible(op, block, tile // group, of_sinks)[0] - span)
-            high = min(SPAN, _visible(op, block, (tile + rows - 1) // group, of_sinks)[1] - span)
-            if low >= high:
-                continue
-        upcoming = ahead if tile + rows == count else beside
-        for key in range(low // PANEL * PANEL, high, PANEL):
-            multiply_keys(
-                rows,
-                queries + tile * op.query_stride,
-                op.query_stride,
-                pages + key // PAGE_SIZE,
-                upcoming + key // PAGE_SIZE,
-                op.head_dim // per_step,
-                scores + key,
-                SPAN,
-                stored,
+            first_row, last_row = divide(first, heads.group), divide(end - 1, heads.group)
+            low, high = _visible_to_any(op, block, first_row, last_row, of_sinks)
+        ahead = pointer(scratch + (_NEXT_PAGES if index + 1 == tiles else early_list), np.int64)
+        tile = _Tile(
+            queries.first + first, end - first, max(0, low - span), min(SPAN, high - span), ahead
+        )
+        if tile.low >= tile.high:
+            continue
+        _score(heads, tile, vectors + first * heads.query_stride, scratch, precision)
+        for row in range(0 if is_whole else tile.rows):
+            low, high = _visible(op, block, divide(first + row, heads.group), of_sinks)
+            mask_scores(
+                scratch + (_SCORES + row * SPAN), tile.low, tile.high, low - span, high - span
             )
-        for row in range(0 if is_whole else rows):
-            seen_from, seen_to = _visible(op, block, (tile + row) // group, of_sinks)
-            _hide(scores + row * SPAN, low, high, seen_from - span, seen_to - span)
-        states = scratch + (_STATES + (first_query + tile) * _STATE)
-        sums = scratch + (_STATES + PAGE_SIZE * group * _STATE + (first_query + tile) * width)
-        _weigh(rows, scores, weights, low, high, scale, states, sums, width)
-        first_step, end_step = low // per_step, (high + per_step - 1) // per_step
-        for column in range(0, width, PANEL):
-            offset = key_bytes + column * 4
-            multiply_values(
-                rows,
-                weights,
-                SPAN,
-                pages,
-                upcoming,
-                offset,
-                first_step,
-                end_step,
-                sums + column,
-                width,
-                stored,
-            )
+        _weigh_scores(op, tile, scratch, precision)
+        _add_values(op, tile, scratch, precision)
 
 
 @inlined
-def _hide(scores: Pointer, low: int, high: int, seen_from: int, seen_to: int) -> None:
-    """Blank the scores at both ends of a tile's range that one of its queries may not see."""
-    for key in range(low // LANES * LANES, min(seen_from, high), LANES):
-        store(scores + key, where(counting_from(key) >= seen_from, load(scores + key), -math.inf))
-    for key in range(max(seen_to, low) // LANES * LANES, high, LANES):
-        store(scores + key, where(counting_from(key) < seen_to, load(scores + key), -math.inf))
-
-
-@inlined
-def _weigh(
-    rows: int,
-    scores: Pointer,
-    weights: Pointer,
-    low: int,
-    high: int,
-    scale: float,
-    states: Pointer,
-    sums: Pointer,
-    width: int,
+def _score(
+    heads: Heads, tile: _Tile, queries: Pointer, scratch: Pointer, precision: Precision
 ) -> None:
-    """Turn a span's scores into weights, and rescale what came before to their new peak."""
-    low = low // LANES * LANES
-    for row in range(rows):
-        state, highest = states + row * _STATE, splat(-math.inf)
-        for key in range(row * SPAN + low, row * SPAN + high, LANES):
-            highest = at_least(highest, load(scores + key))
-        peak = at_least(load(state), splat(largest(highest)) * scale)
-        decay = exp2(load(state) - peak)
-        store(state, peak)
-        store(state + LANES, load(state + LANES) * decay)
-        for i in range(row * width, (row + 1) * width, LANES):
-            store(sums + i, load(sums + i) * decay)
-    for row in range(rows):
-        state = states + row * _STATE
-        offset, mass = load(state) * -1.0, load(state + LANES)
-        for key in range(row * SPAN + low, row * SPAN + high, LANES):
-            weight = exp2(fma(load(scores + key), scale, offset))
-            mass = mass + weight
-            store(weights + key, weight)
-        store(state + LANES, mass)
+    pages, steps = (
+        pointer(scratch + _PAGES, np.int64),
+        divide(heads.head_dim, precision.stored_per_word),
+    )
+    for key in range(tile.low & -PANEL, tile.high, PANEL):
+        page, scores = divide(key, PAGE_SIZE), scratch + (_SCORES + key)
+        now, ahead = pages + page, tile.ahead + page
+        multiply_keys(
+            tile.rows, queries, heads.query_stride, now, ahead, steps, scores, SPAN, precision
+        )
+
+
+@inlined
+def _weigh_scores(op: Attend, tile: _Tile, scratch: Pointer, precision: Precision) -> None:
+    """All the maxima come first, so that the latencies of their reductions overlap."""
+    scale, low, high = LOG2_E / math.sqrt(op.heads.head_dim), tile.low, tile.high
+    states, scores = scratch + (_STATES + tile.first * STATE), scratch + _SCORES
+    weights, width = pointer(scratch + _WEIGHTS, precision.operand), op.heads.value_width
+    for row in range(tile.rows):
+        sums = _sums_of(op, tile.first + row, scratch)
+        raise_maximum(states + row * STATE, scores + row * SPAN, low, high, scale, sums, width)
+    for row in range(tile.rows):
+        weigh(states + row * STATE, scores + row * SPAN, low, high, scale, weights + row * SPAN)
+
+
+@inlined
+def _add_values(op: Attend, tile: _Tile, scratch: Pointer, precision: Precision) -> None:
+    pages, weights = (
+        pointer(scratch + _PAGES, np.int64),
+        pointer(scratch + _WEIGHTS, precision.operand),
+    )
+    first = divide(tile.low, precision.stored_per_word)
+    end, width = divide_up(tile.high, precision.stored_per_word), op.heads.value_width
+    for column in range(0, width, PANEL):
+        offset, sums = op.heads.key_bytes + 4 * column, _sums_of(op, tile.first, scratch) + column
+        multiply_values(
+            tile.rows, weights, SPAN, pages, tile.ahead, offset, first, end, sums, width, precision
+        )

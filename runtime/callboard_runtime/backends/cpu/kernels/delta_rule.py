@@ -1,29 +1,27 @@
 """The gated delta rule, a token at a time and in float32, so that no chunking changes a bit.
 
-A value head's state is its matrix, in panels of [key_dim][64 values], and then a ring with its
-channels of the last few tokens, which the convolution reads.
+A value head's state is its matrix, and then rings with its channels of the last few tokens, which
+the convolution reads:
+
+    | panels of [key_dim][64 values] | [taps][key_dim] of q | the same of k | [taps][value_dim] |
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
+from callboard_runtime.backends.cpu.kernels.compiling import inlined, kernel
+from callboard_runtime.backends.cpu.kernels.float_tiles import PANEL
 from callboard_runtime.backends.cpu.kernels.native import (
-    Element,
     Pointer,
-    Record,
     address_of,
     copy_bytes,
-    entry_point,
-    inlined,
-    kernel,
     pointer,
     prefetch,
 )
-from callboard_runtime.backends.cpu.kernels.products import times_sigmoid
-from callboard_runtime.backends.cpu.kernels.records import OP, RUN, TICK
-from callboard_runtime.backends.cpu.kernels.rows import rms_norm
-from callboard_runtime.backends.cpu.kernels.tiles import PANEL
+from callboard_runtime.backends.cpu.kernels.records import Precision, Rows, Run, Share, Tick
+from callboard_runtime.backends.cpu.kernels.rows import Norm, rms_norm
 from callboard_runtime.backends.cpu.kernels.vectors import (
     LANES,
     Vector,
@@ -31,6 +29,7 @@ from callboard_runtime.backends.cpu.kernels.vectors import (
     load,
     splat,
     store,
+    times_sigmoid,
     total,
 )
 from callboard_runtime.models.config import DeltaNetConfig
@@ -46,33 +45,54 @@ def scratch_floats(net: DeltaNetConfig) -> int:
     return head_floats(net) + 2 * net.key_dim + net.value_dim + PANEL
 
 
-@entry_point(release_gil=False)
-def recur(op_at: int, tick_at: int, unit: int, scratch_at: int, operand: Element) -> None:
+class Recur(NamedTuple):
+    source: Rows
+    """Each holds q, k, v, z, b and a."""
+    target: Rows
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    convolution: int
+    rates: int
+    step_biases: int
+    norm: Norm
+    states: int
+    slot_bytes: int
+    head_bytes: int
+
+
+def recur(op: Recur, tick: Tick, share: Share, scratch: Pointer, precision: Precision) -> None:
     """A unit is one segment and one value head."""
-    op, tick = pointer(op_at, OP)[0], pointer(tick_at, TICK)[0]
-    run, head = pointer(tick.runs, RUN)[unit // op.heads], unit % op.heads
-    key_dim, value_dim, floats = op.head_dim, op.value_width, op.head_stride // 4
-    keys, key_head = op.kv_heads * key_dim, head // (op.heads // op.kv_heads)
-    channels = 2 * keys + op.heads * value_dim
-    slots = op.cache + head * op.head_stride
-    state = pointer(slots + run.slot * op.page_stride, np.float32)
-    scratch = pointer(scratch_at, np.float32)
+    for unit in range(share.first, share.end):
+        run = pointer(tick.runs.address, Run)[unit // op.value_heads]
+        _recur_head(op, run, unit % op.value_heads, scratch, precision)
+
+
+@inlined
+def _recur_head(op: Recur, run: Run, head: int, scratch: Pointer, precision: Precision) -> None:
+    key_dim, value_dim, floats = op.key_dim, op.value_dim, op.head_bytes // 4
+    keys, key_head = op.key_heads * key_dim, head // (op.value_heads // op.key_heads)
+    channels = 2 * keys + op.value_heads * value_dim
+    slots = op.states + head * op.head_bytes
+    state = pointer(slots + run.slot * op.slot_bytes, np.float32)
     query = scratch + floats
     key, value = query + key_dim, query + 2 * key_dim
     padded = -(-value_dim // PANEL) * PANEL
     for i in range(0, 0 if run.position else floats, LANES):
         store(state + i, splat(0.0))
 
-    for index in range(run.count):
+    for index in range(run.rows):
         if index == run.kept_rows:  # The rest are drafts, which must leave no trace.
-            copy_bytes(scratch_at, address_of(state), op.head_stride)
+            copy_bytes(scratch, address_of(state), op.head_bytes)
             state = scratch
-        x = pointer(op.source, np.float32) + (run.row + index) * op.source_stride
+        x = pointer(op.source.address, np.float32) + (run.row + index) * op.source.stride
         ring, position = state + padded * key_dim, run.position + index
         for part in range(3):
             size = key_dim if part < 2 else value_dim
             first = part * keys + (key_head if part < 2 else head) * size
-            weights, target = pointer(op.weight, np.float32) + first, query + part * key_dim
+            weights, target = pointer(op.convolution, np.float32) + first, query + part * key_dim
             part_ring = ring + part * op.taps * key_dim
             _convolve(op, x + first, weights, channels, part_ring, position, target, size)
         _scale_to_length(query, key_dim, 1 / math.sqrt(key_dim))
@@ -80,9 +100,9 @@ def recur(op_at: int, tick_at: int, unit: int, scratch_at: int, operand: Element
         for i in range(value_dim, padded):
             value[i] = 0
 
-        rates_at = x + (channels + op.heads * value_dim + head)
+        rates_at = x + (channels + op.value_heads * value_dim + head)
         strength = 1 / (1 + math.exp(-np.float64(rates_at[0])))
-        step = np.float64(rates_at[op.heads]) + pointer(op.bias, np.float32)[head]
+        step = np.float64(rates_at[op.value_heads]) + pointer(op.step_biases, np.float32)[head]
         softplus = max(step, 0.0) + math.log1p(math.exp(-abs(step)))
         decay = math.exp(pointer(op.rates, np.float32)[head] * softplus)
         for i in range(0, padded, PANEL):
@@ -91,7 +111,7 @@ def recur(op_at: int, tick_at: int, unit: int, scratch_at: int, operand: Element
             ahead = panel + PANEL * key_dim if i + PANEL < padded else state + floats
             _update(
                 panel,
-                address_of(ahead if index + 1 == run.count else panel),
+                address_of(ahead if index + 1 == run.rows else panel),
                 query,
                 key,
                 key_dim,
@@ -100,21 +120,21 @@ def recur(op_at: int, tick_at: int, unit: int, scratch_at: int, operand: Element
                 strength,
             )
 
-        rms_norm(value, value, pointer(op.key_norm, np.float32), value_dim, op.eps)
-        out = pointer(op.target, operand) + (
-            (run.row + index) * op.target_stride + head * value_dim
+        rms_norm(value, value, op.norm)
+        out = pointer(op.target.address, precision.operand) + (
+            (run.row + index) * op.target.stride + head * value_dim
         )
         for i in range(0, value_dim, LANES):
             z = load(x + (channels + head * value_dim + i), value_dim - i)
             store(out + i, times_sigmoid(load(value + i) * z, z), value_dim - i)
         if index + 1 == run.first_save_rows or index + 1 == run.second_save_rows:
             slot = run.first_save if index + 1 == run.first_save_rows else run.second_save
-            copy_bytes(slots + slot * op.page_stride, address_of(state), op.head_stride)
+            copy_bytes(slots + slot * op.slot_bytes, address_of(state), op.head_bytes)
 
 
 @kernel
 def _convolve(
-    op: Record,
+    op: Recur,
     x: Pointer,
     weights: Pointer,
     weight_stride: int,

@@ -1,61 +1,82 @@
-"""Typed pointers, atomics and waiting: what kernels need that Numba lacks."""
+"""Typed pointers, records, atomics and waiting: what kernels need that Numba lacks."""
 
 import functools
-import hashlib
 import operator
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Annotated, Any, TypeAlias, get_origin, get_type_hints
 
+import attrs
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from callboard_runtime.backends.cpu.kernels.machine import IS_X86
+from callboard_runtime.backends.cpu.kernels.emitting import I8, I32, I64, Address, Builder, Ir, call
+from callboard_runtime.backends.cpu.kernels.isa import TARGET
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Pointer: TypeAlias = Any
 """Supports `p[i]`, `p[i] = x` and `p + n`, counted in elements."""
-Record: TypeAlias = Any
-Element: TypeAlias = Any
-"""A value that stands for its type."""
 
-I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-CACHE_LINE = 64
 HUGE_PAGE = 2 * 2**20
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
-
-
-def kernel(function: Function) -> Function:
-    """Compile a function for other kernels to call."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
-
-
-def inlined(function: Function) -> Function:
-    """A kernel that is always compiled into its callers, so that vectors stay in registers."""
-    return cast(
-        Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
-    )
-
-
-def entry_point(*, release_gil: bool) -> Callable[[Function], Function]:
-    """Compile a function for Python to call, and cache it on disk with all the kernels it uses."""
-
-    def decorate(function: Function) -> Function:
-        # Numba would notice only a change to the function's own file. Its name is in the key too.
-        function.__qualname__ += f"_{_source_digest()}"
-        return cast(Function, numba.njit(cache=True, nogil=release_gil, **_OPTIONS)(function))
-
-    return decorate
+_FIELD_TYPES = {int: "i8", float: "f4", bool: "?"}
 
 
 @functools.cache
-def _source_digest() -> str:
-    kernels = Path(__file__).parent
-    constants = [kernels.parents[1] / "noise.py", kernels.parents[2] / "scheduling" / "plan.py"]
-    sources = b"".join(path.read_bytes() for path in sorted(kernels.glob("*.py")) + constants)
-    return hashlib.sha256(sources).hexdigest()[:16]
+def dtype_of(record: type) -> np.dtype[np.void]:
+    """How a `NamedTuple` lies in memory. `Annotated` can give a field another NumPy type."""
+
+    def field_type(hint: Any) -> Any:
+        if get_origin(hint) is Annotated:
+            return hint.__metadata__[0]
+        return _FIELD_TYPES.get(hint) or dtype_of(hint)
+
+    hints = get_type_hints(record, include_extras=True)
+    return np.dtype([(name, field_type(hint)) for name, hint in hints.items()], align=True)
+
+
+def record_type(record: type) -> Any:
+    return numba.from_dtype(dtype_of(record))
+
+
+@attrs.frozen
+class Value:
+    """An argument of a primitive: its LLVM value and its Numba type."""
+
+    context: Any
+    builder: Builder
+    ir: Ir
+    kind: Any
+
+    def to(self, kind: Any) -> Ir:
+        return self.context.cast(self.builder, self.ir, self.kind, kind)
+
+    def field(self, name: str) -> "Value":
+        """Of a named tuple."""
+        index = self.kind.fields.index(name)
+        value = self.builder.extract_value(self.ir, index)
+        return attrs.evolve(self, ir=value, kind=self.kind[index])
+
+    @property
+    def integer(self) -> Ir:
+        return self.to(types.int64)
+
+    @property
+    def address(self) -> Address:
+        """Of a pointer, or of an integer that holds one."""
+        builder = self.builder
+        if isinstance(self.kind, PointerType):
+            return Address(builder, builder.bitcast(self.ir, cgutils.voidptr_t))
+        return Address(builder, builder.inttoptr(self.integer, cgutils.voidptr_t))
+
+    @property
+    def spec(self) -> Any:
+        """The Python object, if this is what the kernel is being compiled for."""
+        return self.kind.spec
+
+    @property
+    def points_to_bfloat(self) -> bool:
+        return bool(self.kind.element == types.uint16)
 
 
 def primitive(returns: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -66,12 +87,9 @@ def primitive(returns: Any) -> Callable[[Callable[..., Any]], Any]:
     """
 
     def decorate(emit: Callable[..., Any]) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            unpacked = cgutils.unpack_tuple(builder, arguments[0])
-            values = [
-                Value(context, *pair) for pair in zip(unpacked, signature.args[0], strict=True)
-            ]
-            result = emit(builder, *values)
+        def generate(context: Any, builder: Builder, signature: Any, arguments: Any) -> Any:
+            pairs = zip(cgutils.unpack_tuple(builder, arguments[0]), signature.args[0], strict=True)
+            result = emit(builder, *(Value(context, builder, *pair) for pair in pairs))
             return context.get_dummy_value() if result is None else result
 
         def define(typing_context: Any, *kinds: Any) -> Any:
@@ -83,28 +101,6 @@ def primitive(returns: Any) -> Callable[[Callable[..., Any]], Any]:
         return intrinsic(define)
 
     return decorate
-
-
-class Value:
-    """An argument of a primitive: its LLVM value and its Numba type."""
-
-    def __init__(self, context: Any, value: Any, kind: Any) -> None:
-        self.context, self.ir, self.kind = context, value, kind
-
-    def to(self, builder: Any, kind: Any) -> Any:
-        return self.context.cast(builder, self.ir, self.kind, kind)
-
-    def integer(self, builder: Any) -> Any:
-        return self.to(builder, types.int64)
-
-    @property
-    def points_to_bfloat(self) -> bool:
-        return bool(self.kind.element == types.uint16)
-
-
-def call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
-    kind = ir.FunctionType(returns, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
 # Pointers
@@ -125,29 +121,24 @@ class _PointerModel(models.PrimitiveModel):  # type: ignore[misc]
 def _element_of(like: Any) -> Any:
     if isinstance(like, PointerType):
         return like.element
-    return like.dtype if isinstance(like, types.DTypeSpec) else like
+    if isinstance(like, types.NamedTupleClass):
+        return record_type(like.instance_class)
+    return like.dtype
 
 
 @primitive(lambda address, like: PointerType(_element_of(like)))
-def pointer(builder: Any, address: Value, like: Value) -> Any:
-    """Cast an address or a pointer. `like` is a dtype, an example value or another pointer."""
+def pointer(builder: Builder, address: Value, like: Value) -> Ir:
+    """Cast an address or a pointer. `like` is a NumPy type, a record's class or another pointer."""
     kind = address.context.get_value_type(PointerType(_element_of(like.kind)))
-    if isinstance(address.kind, PointerType):
-        return builder.bitcast(address.ir, kind)
-    return builder.inttoptr(address.integer(builder), kind)
+    return builder.bitcast(address.address.pointer, kind)
 
 
 @primitive(types.int64)
-def address_of(builder: Any, target: Value) -> Any:
+def address_of(builder: Builder, target: Value) -> Ir:
     return builder.ptrtoint(target.ir, I64)
 
 
-@primitive(types.int64)
-def size_of(builder: Any, like: Value) -> Any:
-    return I64(_element_of(like.kind).bitwidth // 8)
-
-
-def _element_address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _element_address(context: Any, builder: Builder, signature: Any, arguments: Any) -> Any:
     index = context.cast(builder, arguments[1], signature.args[1], types.int64)
     return builder.gep(arguments[0], [index], inbounds=True)
 
@@ -156,12 +147,12 @@ def _is_indexing(target: Any, index: Any) -> bool:
     return isinstance(target, PointerType) and isinstance(index, types.Integer)
 
 
-def _get_item(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _get_item(context: Any, builder: Builder, signature: Any, arguments: Any) -> Any:
     at = _element_address(context, builder, signature, arguments)
     return context.unpack_value(builder, signature.return_type, at)
 
 
-def _set_item(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _set_item(context: Any, builder: Builder, signature: Any, arguments: Any) -> Any:
     element = signature.args[0].element
     value = context.cast(builder, arguments[2], signature.args[2], element)
     context.pack_value(
@@ -197,67 +188,80 @@ overload_operator(
 
 
 @primitive(types.void)
-def copy_bytes(builder: Any, target: Value, source: Value, count: Value) -> None:
-    ends = (builder.inttoptr(end.integer(builder), I8.as_pointer()) for end in (target, source))
-    cgutils.raw_memmove(builder, *ends, count.integer(builder), 1)
-
-
-def emit_prefetch(builder: Any, address: Any, level: int, to_write: bool = False) -> None:
-    line = builder.inttoptr(address, I8.as_pointer())
-    call(
-        builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(int(to_write)), I32(4 - level), I32(1)
-    )
+def copy_bytes(builder: Builder, target: Value, source: Value, count: Value) -> None:
+    cgutils.raw_memmove(builder, target.address.pointer, source.address.pointer, count.integer, 1)
 
 
 @primitive(types.void)
-def prefetch(builder: Any, address: Value) -> None:
-    """Start loading a line into the second-level cache. Any address is safe."""
-    emit_prefetch(builder, address.integer(builder), level=2)
+def prefetch(builder: Builder, target: Value) -> None:
+    target.address.prefetch(level=2)
 
 
 @primitive(types.void)
-def prefetch_to_write(builder: Any, target: Value) -> None:
+def prefetch_to_write(builder: Builder, target: Value) -> None:
     """A store that misses the cache would hold up all those behind it."""
-    emit_prefetch(builder, builder.ptrtoint(target.ir, I64), level=1, to_write=True)
+    target.address.prefetch(level=1, to_write=True)
+
+
+@primitive(types.void)
+def touch(builder: Builder, target: Value) -> None:
+    """A write that changes nothing, even while another thread writes there."""
+    builder.cmpxchg(target.address.pointer, I8(0), I8(0), "monotonic")
+
+
+# Counts
+
+
+@primitive(types.int64)
+def divide(builder: Builder, count: Value, size: Value) -> Ir:
+    """`count // size` for counts, without the branches that Python's negative numbers need."""
+    return builder.udiv(count.integer, size.integer)
+
+
+@primitive(types.int64)
+def divide_up(builder: Builder, count: Value, size: Value) -> Ir:
+    return builder.udiv(builder.add(count.integer, builder.sub(size.integer, I64(1))), size.integer)
 
 
 # Threads
 
 
 @primitive(types.int64)
-def atomic_load(builder: Any, counter: Value) -> Any:
+def atomic_load(builder: Builder, counter: Value) -> Any:
     return builder.load_atomic(counter.ir, "acquire", 8)
 
 
 @primitive(types.void)
-def atomic_store(builder: Any, counter: Value, value: Value) -> None:
-    builder.store_atomic(value.integer(builder), counter.ir, "release", 8)
+def atomic_store(builder: Builder, counter: Value, value: Value) -> None:
+    builder.store_atomic(value.integer, counter.ir, "release", 8)
 
 
 @primitive(types.int64)
-def atomic_add(builder: Any, counter: Value, amount: Value) -> Any:
+def atomic_add(builder: Builder, counter: Value, amount: Value) -> Any:
     """Return the sum."""
-    step = amount.integer(builder)
+    step = amount.integer
     return builder.add(builder.atomic_rmw("add", counter.ir, step, "seq_cst"), step)
 
 
 @primitive(types.int64)
-def atomic_max(builder: Any, counter: Value, value: Value) -> Any:
+def atomic_max(builder: Builder, counter: Value, value: Value) -> Any:
     """Return what was there before."""
-    return builder.atomic_rmw("max", counter.ir, value.integer(builder), "seq_cst")
+    return builder.atomic_rmw("max", counter.ir, value.integer, "seq_cst")
 
 
 @primitive(types.void)
-def spin(builder: Any) -> None:
-    if IS_X86:
+def spin(builder: Builder) -> None:
+    if TARGET[0].startswith("x86"):
         call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    elif TARGET[0].startswith(("aarch64", "arm64")):
+        call(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))  # `yield` does not wait at all.
 
 
 @primitive(types.void)
-def yield_core(builder: Any) -> None:
+def yield_core(builder: Builder) -> None:
     call(builder, "sched_yield", I32)
 
 
 @primitive(types.void)
-def sleep(builder: Any, microseconds: Value) -> None:
-    call(builder, "usleep", I32, microseconds.to(builder, types.int32))
+def sleep(builder: Builder, microseconds: Value) -> None:
+    call(builder, "usleep", I32, microseconds.to(types.int32))

@@ -1,28 +1,23 @@
-"""Attention's two products, whose right-hand sides are scattered over pages."""
+"""Attention's two matmuls, whose right-hand sides are scattered over pages.
 
-from collections.abc import Callable
-from typing import Any
+Each takes a list of the addresses of `pages`, and prefetches the same lines of those `ahead`.
+"""
 
 from numba.core import cgutils, types
 
-from callboard_runtime.backends.cpu.kernels.native import (
-    CACHE_LINE,
-    I64,
-    Value,
-    emit_prefetch,
-    primitive,
-)
-from callboard_runtime.backends.cpu.kernels.tiles import LINES, Tile, emit_offset
+from callboard_runtime.backends.cpu.kernels.emitting import CACHE_LINE, I64, Address, Builder, Ir
+from callboard_runtime.backends.cpu.kernels.float_tiles import FloatTile, Lines
+from callboard_runtime.backends.cpu.kernels.native import Value, primitive
 from callboard_runtime.scheduling.plan import PAGE_SIZE
 
 
-def _prefetching(builder: Any, line: Callable[[Any, int], Any]) -> Callable[[Any, int], None]:
-    return lambda step, j: emit_prefetch(builder, line(step, j), level=2)
+def _page(table: Value, index: Ir) -> Address:
+    return Address(table.builder, table.address.plus(index, 8).load(cgutils.voidptr_t))
 
 
 @primitive(types.void)
 def multiply_keys(
-    builder: Any,
+    builder: Builder,
     rows: Value,
     queries: Value,
     query_stride: Value,
@@ -31,25 +26,28 @@ def multiply_keys(
     steps: Value,
     scores: Value,
     score_stride: Value,
-    stored: Value,
+    spec: Value,
 ) -> None:
-    """Score queries against four `pages` of keys, and prefetch those of four pages `ahead`."""
+    """Score queries against four pages of keys. Each page is one line of a step."""
 
-    def lines_of(table: Value) -> Callable[[Any, int], Any]:
-        starts = [builder.load(builder.gep(table.ir, [I64(j)])) for j in range(LINES)]
-        return lambda step, j: emit_offset(builder, starts[j], step, I64(CACHE_LINE))
+    def start_pass(first: Ir, count: int) -> Lines:
+        indices = [builder.add(first, I64(line)) for line in range(count)]
+        now, later = ([_page(table, index) for index in indices] for table in (pages, ahead))
 
-    tile = Tile(
-        builder, (queries, query_stride), (scores, score_stride), stored.kind == types.uint16
-    )
-    every_step = I64(0), steps.integer(builder)
-    prefetch = _prefetching(builder, lines_of(ahead))
-    tile.emit(rows, every_step, cgutils.false_bit, lines_of(pages), prefetch)
+        def lines_at(step: Ir) -> list[Address]:
+            for page in later:
+                page.plus(step, CACHE_LINE).prefetch(level=2)
+            return [page.plus(step, CACHE_LINE) for page in now]
+
+        return lines_at
+
+    tile = FloatTile.of(spec, queries, query_stride, scores, score_stride)
+    tile.emit(rows.integer, (I64(0), steps.integer), cgutils.false_bit, start_pass)
 
 
 @primitive(types.void)
 def multiply_values(
-    builder: Any,
+    builder: Builder,
     rows: Value,
     weights: Value,
     weight_stride: Value,
@@ -60,24 +58,24 @@ def multiply_values(
     end_step: Value,
     sums: Value,
     width: Value,
-    stored: Value,
+    spec: Value,
 ) -> None:
-    """Add weighted values to 64 columns of sums. They lie `offset` bytes into each of `pages`."""
-    is_bfloat = stored.kind == types.uint16
-    steps_per_page = I64(PAGE_SIZE // 2 if is_bfloat else PAGE_SIZE)
-    step_bytes = builder.mul(width.integer(builder), I64(4))
+    """Add weighted values to 64 columns of sums. They lie `offset` bytes into each page."""
+    steps_per_page = I64(PAGE_SIZE // spec.spec.stored_per_word)
+    step_bytes = builder.mul(width.integer, I64(4))
 
-    def lines_of(table: Value) -> Callable[[Any, int], Any]:
-        def line(step: Any, j: int) -> Any:
-            page = builder.load(builder.gep(table.ir, [builder.udiv(step, steps_per_page)]))
-            start = builder.add(page, offset.integer(builder))
-            slot = builder.urem(step, steps_per_page)
-            return emit_offset(builder, start, slot, step_bytes, j * CACHE_LINE)
+    def start_pass(first: Ir, count: int) -> Lines:
+        start = builder.add(offset.integer, builder.mul(first, I64(CACHE_LINE)))
 
-        return line
+        def lines_at(step: Ir) -> list[Address]:
+            index, slot = builder.udiv(step, steps_per_page), builder.urem(step, steps_per_page)
+            inside = builder.add(start, builder.mul(slot, step_bytes))
+            now, later = (_page(table, index) + inside for table in (pages, ahead))
+            for line in range(count):
+                (later + line * CACHE_LINE).prefetch(level=2)
+            return [now + line * CACHE_LINE for line in range(count)]
 
-    tile = Tile(builder, (weights, weight_stride), (sums, width), is_bfloat)
-    steps = first_step.integer(builder), end_step.integer(builder)
-    tile.emit(
-        rows, steps, cgutils.true_bit, lines_of(pages), _prefetching(builder, lines_of(ahead))
-    )
+        return lines_at
+
+    tile = FloatTile.of(spec, weights, weight_stride, sums, width)
+    tile.emit(rows.integer, (first_step.integer, end_step.integer), cgutils.true_bit, start_pass)

@@ -1,93 +1,140 @@
-"""The structures that Python fills and kernels read. Arrays are given by their addresses."""
+"""The structures that Python fills and that all kernels read. Arrays are given by their addresses.
 
-import enum
+A record is a `NamedTuple`, which `dtype_of` lays out in memory. Each operation has one of its own,
+beside its kernel.
+"""
 
+from typing import Annotated, NamedTuple
+
+import attrs
 import numpy as np
 
 NO_LIMIT = 2**62
 GROUP_ROWS = 8
 
 
-class Kind(enum.IntEnum):
-    COPY_PAGES = enum.auto()
-    COMMIT_PAGES = enum.auto()
-    EMBED = enum.auto()
-    ANGLES = enum.auto()
-    ADD_NORM = enum.auto()
-    QUANTIZE = enum.auto()
-    LINEAR = enum.auto()
-    GATED_LINEAR = enum.auto()
-    STORE_KEYS = enum.auto()
-    ATTEND = enum.auto()
-    KEEP_OUTPUTS = enum.auto()
-    SAMPLE = enum.auto()
-    COPY_STATES = enum.auto()
-    # These call the op's `function`, and differ in what a unit of work is.
-    EACH_ROW = enum.auto()
-    ADAPT = enum.auto()
-    RECUR = enum.auto()
+@attrs.frozen
+class Precision:
+    """The element types that a kernel is compiled for. Each is float32, or uint16 for bfloat16."""
+
+    stored: np.dtype[np.generic]
+    """Of weights, and of cached keys and values."""
+    operand: np.dtype[np.generic]
+    """Of the activations that are multiplied with them."""
+
+    @property
+    def stored_per_word(self) -> int:
+        return 4 // self.stored.itemsize
+
+    @property
+    def operands_per_word(self) -> int:
+        return 4 // self.operand.itemsize
 
 
-def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
-    fields = [(name, "i8") for name in integers.split()] + [(name, "f4") for name in floats.split()]
-    return np.dtype(fields, align=True)
+class Rows(NamedTuple):
+    """A buffer of activations. Its rows are padded to whole panels."""
+
+    address: int
+    stride: int
+    """In elements."""
 
 
-OP = _record(
-    "kind on_outputs"
-    " source source_stride target target_stride residual"  # strides count elements
-    " weight bias width depth"  # a matrix has `width` columns and sums over `depth`
-    " patch_edges patches"  # only a squeezed matrix has them
-    " layout"  # only a quantised one has it
-    " panel_bytes step_bytes"
-    " next_product"  # the op whose weights are read next
-    " heads kv_heads head_dim value_width sliding_window key_norm angles"
-    " queries sink_queries query_stride"
-    " function first_part parts is_gelu taps rates"
-    " cache page_stride head_stride",  # these strides count bytes
-    "eps",
-)
-"""One operation of a tape. Each kind uses some of the fields."""
+class Share(NamedTuple):
+    """What one call of an operation has to do."""
 
-LAYOUT = _record(
-    "bits low_bits high_bits zero span group span_groups has_steps has_offsets span_bytes"
-    " low high scales offsets scale_steps offset_steps"  # bytes from the start of a span
-)
-"""How a quantised matrix is stored. See `models.blocks`."""
+    first: int
+    end: int
+    """Its units of work. What a unit is depends on the operation."""
+    item: int
+    items: int
+    """The same as a fraction of the whole, for an operation that cuts its work up itself."""
+    threads: int
+    first_row: int
+    rows: int
+    """The rows that the whole task covers. Only the head and the sampler start past row 0."""
 
-TICK = _record(
-    "rows block_count copy_count tokens pages copies blocks outputs results alternatives previous"
-    " groups group_count output_groups output_group_count"
-    " runs run_count state_copies state_copy_count"
-)
 
-BLOCK = _record("row count position table skipped sinks budget has_outputs")
-"""Rows of one segment that lie in one page, and on one side of its window's first eviction."""
+class Table(NamedTuple):
+    address: int = 0
+    length: int = 0
 
-RUN = _record(
-    "row count position kept_rows slot first_save_rows first_save second_save_rows second_save"
-)
-"""A segment, and what becomes of its recurrent state."""
 
-GROUP = np.dtype(
-    [("pairs", "i8"), ("count", "i8"), ("rows", "i4", GROUP_ROWS), ("scale", "f4")], align=True
-)
-"""Rows that share an adapter and a scale. Where they are too few, some are listed again."""
+class Tick(NamedTuple):
+    rows: int
+    tokens: int
+    """An int32 for each row. `~i` stands for the token of the previous tick's output `i`."""
+    pages: int
+    """Every segment's page table, as int32."""
+    blocks: Table  # of QueryBlock
+    page_copies: Table  # of (source, target), as int32
+    outputs: int  # Output
+    results: int  # a Result for each output
+    top_logprobs: int  # MAX_TOP_LOGPROBS more for each
+    previous_results: int
+    adapter_groups: Table = Table()  # of AdapterGroup, over all rows
+    output_adapter_groups: Table = Table()  # and over the outputs
+    runs: Table = Table()  # of Run
+    state_copies: Table = Table()
 
-LOW_RANK = _record("down up rank")
-"""An adapter has one for each of the model's parts, with a rank of 0 where it adds nothing."""
 
-COLUMNS = _record("first width pitch")
-"""Where a part's outputs lie in a product: in runs of half a panel, `pitch` apart."""
+class QueryBlock(NamedTuple):
+    """Rows of one segment that lie in one page, and on one side of its window's first eviction."""
 
-OUTPUT = _record(
-    "row target noise_key top_k top_logprobs mask logits edit_count edit_tokens scales shifts",
-    "temperature top_p min_p",
-)
+    row: int
+    rows: int
+    position: int
+    table: int
+    """Where its page table starts in the tick's `pages`."""
+    skipped: int
+    """Pages after the sinks that have left the window, and the table."""
+    sinks: int
+    budget: int
+    has_outputs: bool
 
-RESULT = np.dtype([("token", "i4"), ("logprob", "f4")])
 
-STEP = _record("op tick first count items items_done")
-"""An op, due for `count` rows of a tick and cut into items. `items_done` runs over all steps."""
+class Run(NamedTuple):
+    """A segment, and what becomes of its recurrent state."""
 
-BOARD = _record("threads steps step_capacity counters claims scratch scratch_stride")
+    row: int
+    rows: int
+    position: int
+    kept_rows: int
+    slot: int
+    first_save_rows: int
+    first_save: int
+    second_save_rows: int
+    second_save: int
+
+
+class AdapterGroup(NamedTuple):
+    """Rows that share an adapter and a scale. Where they are too few, some are listed again."""
+
+    factors: int
+    size: int
+    rows: Annotated[list[int], ("i4", GROUP_ROWS)]
+    scale: float
+
+
+class Output(NamedTuple):
+    """How to sample from one row's logits."""
+
+    row: int
+    target: int
+    """A token to score in place of sampling one, or -1."""
+    noise_key: int
+    top_k: int
+    top_logprobs: int
+    temperature: float
+    top_p: float
+    min_p: float
+    mask: int = 0
+    logits: int = 0
+    edit_count: int = 0
+    edit_tokens: int = 0
+    scales: int = 0
+    shifts: int = 0
+
+
+class Result(NamedTuple):
+    token: Annotated[int, "i4"]
+    logprob: float

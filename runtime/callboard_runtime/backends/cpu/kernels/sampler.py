@@ -1,19 +1,13 @@
 """Reduces a row of logits to a token and logprobs, in a few passes and without sorting."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from callboard_runtime.backends.cpu.kernels.native import (
-    Pointer,
-    Record,
-    address_of,
-    copy_bytes,
-    inlined,
-    kernel,
-    pointer,
-)
-from callboard_runtime.backends.cpu.kernels.records import OUTPUT, RESULT
+from callboard_runtime.backends.cpu.kernels.compiling import inlined, kernel
+from callboard_runtime.backends.cpu.kernels.native import Pointer, address_of, copy_bytes, pointer
+from callboard_runtime.backends.cpu.kernels.records import Output, Result, Rows, Share, Tick
 from callboard_runtime.backends.cpu.kernels.vectors import (
     LANES,
     LOG2_E,
@@ -42,36 +36,46 @@ from callboard_runtime.scheduling.plan import MAX_TOP_LOGPROBS
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-@kernel
-def sample(op: Record, tick: Record, first: int, index: int, scratch: Pointer) -> None:
-    """Handle output `first + index`, whose logits are row `index` of a slice."""
-    output, size = pointer(tick.outputs, OUTPUT)[first + index], op.width
-    result = pointer(tick.results, RESULT)[first + index]
-    logits = pointer(op.source, np.float32) + index * op.source_stride
+class Sample(NamedTuple):
+    logits: Rows
+    """Those of the task's outputs, which are a slice of the tick's."""
+    vocab_size: int
+
+
+def sample(op: Sample, tick: Tick, share: Share, scratch: Pointer, _: None) -> None:
+    """A unit is an output."""
+    for row in range(share.first, share.end):
+        logits = pointer(op.logits.address, np.float32) + row * op.logits.stride
+        _sample_output(tick, share.first_row + row, logits, op.vocab_size, scratch)
+
+
+@inlined
+def _sample_output(tick: Tick, index: int, logits: Pointer, size: int, scratch: Pointer) -> None:
+    output, result = pointer(tick.outputs, Output)[index], pointer(tick.results, Result)[index]
     store(logits + size, splat(-math.inf))
-    peak = _peak(logits, size)
-    log_total = math.log(_mass(logits, size, peak))
+    maximum = _maximum(logits, size)
+    log_total = math.log(_softmax_sum(logits, size, maximum))
     if output.top_logprobs:
-        best = pointer(tick.alternatives, RESULT) + (first + index) * MAX_TOP_LOGPROBS
+        best = pointer(tick.top_logprobs, Result) + index * MAX_TOP_LOGPROBS
         _find_best(logits, size, best, output.top_logprobs)
         for i in range(output.top_logprobs):
-            best[i].logprob = best[i].logprob - peak - log_total
+            best[i].logprob = best[i].logprob - maximum - log_total
 
     token = output.target
     if token < 0 and not math.isnan(log_total):
         if output.mask or output.logits or output.edit_count:
-            _steer(output, logits, scratch, size)
-            steered_peak = _peak(scratch, size)
-            if not math.isnan(_mass(scratch, size, steered_peak)):
-                token = _draw(output, scratch, size, steered_peak)
+            _mask_and_bias(output, logits, scratch, size)
+            edited_maximum = _maximum(scratch, size)
+            if not math.isnan(_softmax_sum(scratch, size, edited_maximum)):
+                token = _choose(output, scratch, size, edited_maximum)
         else:
-            token = _draw(output, logits, size, peak)
+            token = _choose(output, logits, size, maximum)
     result.token = max(token, 0)
-    result.logprob = logits[token] - peak - log_total if token >= 0 else math.nan
+    result.logprob = logits[token] - maximum - log_total if token >= 0 else math.nan
 
 
 @kernel
-def _peak(logits: Pointer, size: int) -> float:
+def _maximum(logits: Pointer, size: int) -> float:
     highest = splat(-math.inf)
     for i in range(0, size, LANES):
         highest = at_least(highest, load(logits + i))
@@ -79,25 +83,25 @@ def _peak(logits: Pointer, size: int) -> float:
 
 
 @kernel
-def _mass(logits: Pointer, size: int, peak: float) -> float:
-    """The unnormalised probability of all logits. NaN unless `peak` is finite."""
-    mass = splat(0.0)
+def _softmax_sum(logits: Pointer, size: int, maximum: float) -> float:
+    """The unnormalised probability of all logits. NaN unless `maximum` is finite."""
+    sums = splat(0.0)
     for i in range(0, size, LANES):
-        mass = mass + exp2((load(logits + i) - peak) * LOG2_E)
-    return float(total(mass))
+        sums = sums + exp2((load(logits + i) - maximum) * LOG2_E)
+    return float(total(sums))
 
 
 @kernel
 def _share_above(
-    logits: Pointer, size: int, peak: float, scale: float, floor: float, level: float
+    logits: Pointer, size: int, maximum: float, scale: float, floor: float, level: float
 ) -> float:
     """Of the probability of the logits from `floor` up, the part that lies above `level`."""
     whole, part = splat(0.0), splat(0.0)
     for i in range(0, size, LANES):
         values = load(logits + i)
-        mass = exp2((values - peak) * scale)
-        whole = where(values >= floor, whole + mass, whole)
-        part = where(values > level, part + mass, part)
+        weights = exp2((values - maximum) * scale)
+        whole = where(values >= floor, whole + weights, whole)
+        part = where(values > level, part + weights, part)
     return float(total(part) / total(whole))
 
 
@@ -122,40 +126,40 @@ def _find_best(logits: Pointer, size: int, best: Pointer, count: int) -> None:
 
 
 @kernel
-def _steer(output: Record, logits: Pointer, steered: Pointer, size: int) -> None:
-    copy_bytes(address_of(steered), output.logits or address_of(logits), size * 4)
-    store(steered + size, splat(-math.inf))
+def _mask_and_bias(output: Output, logits: Pointer, edited: Pointer, size: int) -> None:
+    copy_bytes(address_of(edited), output.logits or address_of(logits), size * 4)
+    store(edited + size, splat(-math.inf))
     for i in range(output.edit_count):
         token = pointer(output.edit_tokens, np.int32)[i]
-        scale, logit = pointer(output.scales, np.float32)[i], steered[token]
+        scale, logit = pointer(output.scales, np.float32)[i], edited[token]
         scaled = logit / scale if logit > 0 else logit * scale
-        steered[token] = scaled + pointer(output.shifts, np.float32)[i]
+        edited[token] = scaled + pointer(output.shifts, np.float32)[i]
     if output.mask:
         for i in range(0, size, LANES):
             allowed = unpack_bits(pointer(output.mask, np.uint16)[i // LANES])
-            store(steered + i, where(allowed, load(steered + i), -math.inf))
+            store(edited + i, where(allowed, load(edited + i), -math.inf))
 
 
 @kernel
-def _draw(output: Record, logits: Pointer, size: int, peak: float) -> int:
+def _choose(output: Output, logits: Pointer, size: int, maximum: float) -> int:
     if output.temperature == 0:
         start = 0
-        while not count_true(load(logits + start) == peak):
+        while not count_true(load(logits + start) == maximum):
             start += LANES
-        return int(start + first_true(load(logits + start) == peak))
+        return int(start + first_true(load(logits + start) == maximum))
     scale, floor = LOG2_E / output.temperature, _LOWEST
     if 0 < output.top_k < size:
-        floor = _top_k_floor(logits, size, output.top_k, peak)
+        floor = _top_k_floor(logits, size, output.top_k, maximum)
     top_k_floor = floor
     if output.min_p > 0:
-        floor = max(floor, peak + output.temperature * math.log(output.min_p))
-    # A winner outside the nucleus rules out all below it too. The best of the rest is then what a
-    # race among the nucleus alone would have given, so its edge never has to be found.
+        floor = max(floor, maximum + output.temperature * math.log(output.min_p))
+    # A winner outside the nucleus rules out all below it too. The best of the rest is then what
+    # sampling the nucleus alone would have given, so its edge never has to be found.
     while True:
-        token = _race(logits, size, peak, scale, floor, output.noise_key)
-        if output.top_p >= 1 or logits[token] == peak:
+        token = _gumbel_max(logits, size, maximum, scale, floor, output.noise_key)
+        if output.top_p >= 1 or logits[token] == maximum:
             return token
-        if _share_above(logits, size, peak, scale, top_k_floor, logits[token]) < output.top_p:
+        if _share_above(logits, size, maximum, scale, top_k_floor, logits[token]) < output.top_p:
             return token
         floor = _float_of(_rank_of(logits[token] + np.float32(0)) + 1)
 
@@ -173,9 +177,9 @@ def _float_of(rank: int) -> float:
 
 
 @kernel
-def _top_k_floor(logits: Pointer, size: int, k: int, peak: float) -> float:
+def _top_k_floor(logits: Pointer, size: int, k: int, maximum: float) -> float:
     """Bisect for a value that the k largest logits reach, and no others but their ties."""
-    low, high = _rank_of(_LOWEST), _rank_of(peak) + 1
+    low, high = _rank_of(_LOWEST), _rank_of(maximum) + 1
     while high - low > 1:
         middle, count = (low + high) // 2, 0
         floor = _float_of(middle)
@@ -195,8 +199,10 @@ def _scramble(x: Vector) -> Vector:
 
 
 @kernel
-def _race(logits: Pointer, size: int, peak: float, scale: float, floor: float, key: int) -> int:
-    """The winner of the race that `backends.noise` describes, among the logits from `floor` up."""
+def _gumbel_max(
+    logits: Pointer, size: int, maximum: float, scale: float, floor: float, key: int
+) -> int:
+    """Sample among the logits from `floor` up, with the noise of `backends.noise`."""
     winner, best = 0, -math.inf
     for start in range(0, size, LANES):
         values = load(logits + start)
@@ -204,7 +210,7 @@ def _race(logits: Pointer, size: int, peak: float, scale: float, floor: float, k
             continue
         bits = _scramble(_scramble(counting_from(start) ^ key) + (key >> 32))
         u = at_most((to_floats(bits >> 1) + 0.5) * 2.0**-31, LARGEST_UNIFORM)
-        weights = where(values >= floor, (values - peak) * scale, -math.inf)
+        weights = where(values >= floor, (values - maximum) * scale, -math.inf)
         # Few can still win: `u` is below its exponential, and its bits are below its logarithm.
         if not count_true(weights - fma(to_floats(reinterpret(u)), 2.0**-23, -127.01) > best):
             continue

@@ -8,35 +8,33 @@ import operator
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 from numba.extending import models, register_model
 
-from callboard_runtime.backends.cpu.kernels.machine import HAS_BF16_DOT, HAS_FMA, HAS_HALF_FLOATS
-from callboard_runtime.backends.cpu.kernels.native import (
+from callboard_runtime.backends.cpu.kernels.compiling import inlined
+from callboard_runtime.backends.cpu.kernels.emitting import (
+    BFLOAT,
+    F32,
     I8,
     I16,
     I32,
-    Value,
+    Builder,
+    Ir,
+    broadcast,
     call,
-    inlined,
-    overload_operator,
-    primitive,
+    emit_fma,
+    filled,
+    shuffle,
 )
+from callboard_runtime.backends.cpu.kernels.isa import ISA
+from callboard_runtime.backends.cpu.kernels.native import Value, overload_operator, primitive
 
 Vector: TypeAlias = Any
 
 LANES = 16
 LOG2_E = math.log2(math.e)
-
-
-class _BFloatType(ir.Type):  # type: ignore[misc]
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-BFLOAT = _BFloatType()
 FLOATS, WORDS, HALVES, BYTES, BITS = (
-    ir.VectorType(lane, LANES) for lane in (ir.FloatType(), I32, I16, I8, ir.IntType(1))
+    ir.VectorType(lane, LANES) for lane in (F32, I32, I16, I8, ir.IntType(1))
 )
 
 
@@ -56,26 +54,15 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
 floats, words, bits = VectorType(types.float32), VectorType(types.int32), VectorType(types.boolean)
 
 
-def emit_splat(builder: Any, scalar: Any) -> Any:
-    empty = ir.VectorType(scalar.type, LANES)(None)
-    return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, WORDS(None))
+def _constant(value: int) -> Ir:
+    return filled(WORDS, value)
 
 
-def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    if HAS_FMA:
-        return call(builder, "llvm.fma.v16f32", FLOATS, a, b, c)
-    return builder.fadd(builder.fmul(a, b), c)
-
-
-def constant(value: int) -> Any:
-    return WORDS([value] * LANES)
-
-
-def _spread(builder: Any, value: Value, kind: VectorType = floats) -> Any:
+def _spread(builder: Builder, value: Value, kind: VectorType = floats) -> Ir:
     """A vector as it is, and a number in every lane."""
     if isinstance(value.kind, VectorType):
         return value.ir
-    return emit_splat(builder, value.to(builder, kind.lane))
+    return broadcast(builder, value.to(kind.lane), LANES)
 
 
 def _overload(function: Any, on_floats: str | None, on_words: str, compares: bool = False) -> None:
@@ -84,9 +71,9 @@ def _overload(function: Any, on_floats: str | None, on_words: str, compares: boo
             return bits if compares else left
         return None
 
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def lower(context: Any, builder: Builder, signature: Any, arguments: Any) -> Any:
         kind = signature.args[0]
-        right = _spread(builder, Value(context, arguments[1], signature.args[1]), kind)
+        right = _spread(builder, Value(context, builder, arguments[1], signature.args[1]), kind)
         if compares:
             compare = builder.fcmp_ordered if kind == floats else builder.icmp_signed
             return compare(on_words, arguments[0], right)
@@ -116,27 +103,27 @@ for _function, _symbol in (
 
 
 @primitive(floats)
-def splat(builder: Any, number: Value) -> Any:
+def splat(builder: Builder, number: Value) -> Ir:
     return _spread(builder, number)
 
 
 @primitive(words)
-def counting_from(builder: Any, first: Value) -> Any:
+def counting_from(builder: Builder, first: Value) -> Ir:
     return builder.add(_spread(builder, first, words), WORDS(list(range(LANES))))
 
 
 @primitive(bits)
-def unpack_bits(builder: Any, half_word: Value) -> Any:
+def unpack_bits(builder: Builder, half_word: Value) -> Ir:
     return builder.bitcast(half_word.ir, BITS)
 
 
 @primitive(lambda vector: words if vector == floats else floats)
-def reinterpret(builder: Any, vector: Value) -> Any:
+def reinterpret(builder: Builder, vector: Value) -> Ir:
     return builder.bitcast(vector.ir, WORDS if vector.kind == floats else FLOATS)
 
 
 @primitive(floats)
-def to_floats(builder: Any, vector: Value) -> Any:
+def to_floats(builder: Builder, vector: Value) -> Ir:
     return builder.sitofp(vector.ir, FLOATS)
 
 
@@ -149,151 +136,173 @@ def to_nearest(x: Vector) -> Vector:
 # Memory
 
 
-def _first_lanes(builder: Any, count: Value) -> Any:
+def _first_lanes(builder: Builder, count: Value) -> Ir:
     return builder.icmp_signed("<", WORDS(list(range(LANES))), _spread(builder, count, words))
 
 
+def _is_whole(builder: Builder, count: Value) -> Ir:
+    """Masked loads and stores are many times slower than whole ones on most processors."""
+    return builder.icmp_signed(">=", count.integer, count.integer.type(LANES))
+
+
 @primitive(floats)
-def load(builder: Any, source: Value, count: Value | None = None) -> Any:
+def load(builder: Builder, source: Value, count: Value | None = None) -> Ir:
     """Read 16 float32s, or only the first `count` and zeros after them."""
-    at = builder.bitcast(source.ir, FLOATS.as_pointer())
+    at = source.address
     if count is None:
-        return builder.load(at, align=4)
-    lanes = _first_lanes(builder, count)
-    return call(builder, "llvm.masked.load.v16f32.p0", FLOATS, at, I32(4), lanes, FLOATS(None))
+        return at.load(FLOATS)
+    result = cgutils.alloca_once(builder, FLOATS)
+    with builder.if_else(_is_whole(builder, count), likely=True) as (whole, partial):
+        with whole:
+            builder.store(at.load(FLOATS), result)
+        with partial:
+            arguments = at.pointer, I32(4), _first_lanes(builder, count), FLOATS(None)
+            builder.store(call(builder, "llvm.masked.load.v16f32.p0", FLOATS, *arguments), result)
+    return builder.load(result)
 
 
 @primitive(floats)
-def load_widened(builder: Any, source: Value) -> Any:
+def load_widened(builder: Builder, source: Value) -> Ir:
     """Read 16 float32s or bfloat16s."""
     if not source.points_to_bfloat:
-        return builder.load(builder.bitcast(source.ir, FLOATS.as_pointer()), align=4)
-    halves = builder.load(builder.bitcast(source.ir, HALVES.as_pointer()), align=2)
-    return builder.bitcast(builder.shl(builder.zext(halves, WORDS), constant(16)), FLOATS)
+        return source.address.load(FLOATS)
+    halves = builder.zext(source.address.load(HALVES), WORDS)
+    return builder.bitcast(builder.shl(halves, _constant(16)), FLOATS)
 
 
 @primitive(floats)
-def load_halves(builder: Any, address: Value) -> Any:
+def load_halves(builder: Builder, source: Value) -> Ir:
     """Read 16 float16s."""
-    halves = builder.load(builder.inttoptr(address.integer(builder), HALVES.as_pointer()), align=2)
-    if HAS_HALF_FLOATS:
-        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
-    # Multiplying corrects the exponent's bias, also for subnormal numbers.
-    moved = builder.shl(builder.sext(halves, WORDS), constant(13))
-    small = builder.bitcast(builder.and_(moved, constant(~0x70000000)), FLOATS)
-    return builder.fmul(small, FLOATS([2.0**112] * LANES))
+    return source.address.load_halves(LANES)
 
 
-@primitive(floats)
-def load_bytes(builder: Any, address: Value) -> Any:
-    """Read 16 int8s."""
-    at = builder.inttoptr(address.integer(builder), BYTES.as_pointer())
-    return builder.sitofp(builder.load(at, align=1), FLOATS)
+@primitive(words)
+def load_words(builder: Builder, source: Value) -> Ir:
+    return source.address.load(WORDS)
 
 
 @primitive(types.void)
-def store_bytes(builder: Any, target: Value, vector: Value) -> None:
-    at = builder.bitcast(target.ir, BYTES.as_pointer())
-    builder.store(builder.trunc(vector.ir, BYTES), at, align=1)
+def store_words(builder: Builder, target: Value, vector: Value) -> None:
+    """Write 16 integers, cut to the target's width."""
+    lane = target.context.get_value_type(target.kind.element)
+    target.address.store(builder.trunc(vector.ir, ir.VectorType(lane, LANES)))
 
 
 @primitive(types.void)
-def store(builder: Any, target: Value, vector: Value, count: Value | None = None) -> None:
+def store(builder: Builder, target: Value, vector: Value, count: Value | None = None) -> None:
     """Write 16 numbers, or only the first `count`, rounded to the target's type."""
     value = _round_to_bfloat(builder, vector.ir) if target.points_to_bfloat else vector.ir
-    at = builder.bitcast(target.ir, value.type.as_pointer())
+    at = target.address
     if count is None:
-        builder.store(value, at, align=2)
-    else:
-        name = f"llvm.masked.store.v16{'i16' if target.points_to_bfloat else 'f32'}.p0"
-        call(builder, name, ir.VoidType(), value, at, I32(2), _first_lanes(builder, count))
+        at.store(value)
+        return
+    name = f"llvm.masked.store.v16{'i16' if target.points_to_bfloat else 'f32'}.p0"
+    with builder.if_else(_is_whole(builder, count), likely=True) as (whole, partial):
+        with whole:
+            at.store(value)
+        with partial:
+            lanes = _first_lanes(builder, count)
+            call(builder, name, ir.VoidType(), value, at.pointer, I32(2), lanes)
 
 
-def _round_to_bfloat(builder: Any, vector: Any) -> Any:
-    if HAS_BF16_DOT:
+def _round_to_bfloat(builder: Builder, vector: Ir) -> Ir:
+    if "avx512bf16" in ISA.features:
         name, kind = "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BFLOAT, LANES)
         return builder.bitcast(call(builder, name, kind, vector), HALVES)
     raw = builder.bitcast(vector, WORDS)
-    odd = builder.and_(builder.lshr(raw, constant(16)), constant(1))
-    nearest_even = builder.add(raw, builder.add(odd, constant(0x7FFF)))
-    return builder.trunc(builder.lshr(nearest_even, constant(16)), HALVES)
+    odd = builder.and_(builder.lshr(raw, _constant(16)), _constant(1))
+    nearest_even = builder.add(raw, builder.add(odd, _constant(0x7FFF)))
+    return builder.trunc(builder.lshr(nearest_even, _constant(16)), HALVES)
 
 
 @primitive(types.float32)
-def widen(builder: Any, stored: Value) -> Any:
+def widen(builder: Builder, stored: Value) -> Ir:
     """One stored number as a float32."""
     if stored.kind != types.uint16:
         return stored.ir
-    return builder.bitcast(builder.shl(builder.zext(stored.ir, I32), I32(16)), ir.FloatType())
+    return builder.bitcast(builder.shl(builder.zext(stored.ir, I32), I32(16)), F32)
 
 
 # Arithmetic
 
 
 @primitive(floats)
-def fma(builder: Any, a: Value, b: Value, c: Value) -> Any:
+def fma(builder: Builder, a: Value, b: Value, c: Value) -> Ir:
     """`a * b + c`."""
     return emit_fma(builder, *(_spread(builder, value) for value in (a, b, c)))
 
 
 @primitive(lambda condition, chosen, other: chosen)
-def where(builder: Any, condition: Value, chosen: Value, other: Value) -> Any:
+def where(builder: Builder, condition: Value, chosen: Value, other: Value) -> Ir:
     return builder.select(condition.ir, chosen.ir, _spread(builder, other, chosen.kind))
 
 
 @primitive(floats)
-def at_least(builder: Any, vector: Value, floor: Value) -> Any:
+def at_least(builder: Builder, vector: Value, floor: Value) -> Ir:
     """The larger of each pair. A NaN in `vector` stays, and one in `floor` is ignored."""
     low = _spread(builder, floor)
     return builder.select(builder.fcmp_ordered(">", low, vector.ir), low, vector.ir)
 
 
 @primitive(floats)
-def at_most(builder: Any, vector: Value, ceiling: Value) -> Any:
+def at_most(builder: Builder, vector: Value, ceiling: Value) -> Ir:
     high = _spread(builder, ceiling)
     return builder.select(builder.fcmp_ordered("<", high, vector.ir), high, vector.ir)
 
 
-def _fold(builder: Any, vector: Any, combine: Any) -> Any:
+def _partners(builder: Builder, vector: Ir, distance: int) -> Ir:
+    return shuffle(builder, vector, vector, [lane ^ distance for lane in range(LANES)])
+
+
+@primitive(floats)
+def swap_neighbours(builder: Builder, vector: Value) -> Ir:
+    return _partners(builder, vector.ir, 1)
+
+
+def _fold(builder: Builder, vector: Ir, combine: Any) -> Ir:
     for distance in (8, 4, 2, 1):
-        partners = WORDS([lane ^ distance for lane in range(LANES)])
-        vector = combine(vector, builder.shuffle_vector(vector, vector, partners))
+        vector = combine(vector, _partners(builder, vector, distance))
     return builder.extract_element(vector, I32(0))
 
 
 @primitive(types.float32)
-def total(builder: Any, vector: Value) -> Any:
+def total(builder: Builder, vector: Value) -> Ir:
     return _fold(builder, vector.ir, builder.fadd)
 
 
 @primitive(types.float32)
-def largest(builder: Any, vector: Value) -> Any:
+def largest(builder: Builder, vector: Value) -> Ir:
     return _fold(
         builder, vector.ir, lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b)
     )
 
 
-@primitive(types.float32)
-def largest_magnitude(builder: Any, *vectors: Value) -> Any:
+@primitive(floats)
+def larger_magnitude(builder: Builder, magnitudes: Value, vector: Value) -> Ir:
     """Compared as integers, so that a NaN wins."""
-    pair = (builder.and_(builder.bitcast(v.ir, WORDS), constant(2**31 - 1)) for v in vectors)
-    larger = call(builder, "llvm.umax.v16i32", WORDS, *pair)
-    largest = call(builder, "llvm.vector.reduce.umax.v16i32", I32, larger)
-    return builder.bitcast(largest, ir.FloatType())
+    unsigned = builder.and_(builder.bitcast(vector.ir, WORDS), _constant(2**31 - 1))
+    so_far = builder.bitcast(magnitudes.ir, WORDS)
+    return builder.bitcast(call(builder, "llvm.smax.v16i32", WORDS, so_far, unsigned), FLOATS)
+
+
+@primitive(types.float32)
+def largest_magnitude(builder: Builder, magnitudes: Value) -> Ir:
+    as_words = builder.bitcast(magnitudes.ir, WORDS)
+    return builder.bitcast(call(builder, "llvm.vector.reduce.smax.v16i32", I32, as_words), F32)
 
 
 @primitive(types.int32)
-def total_of_words(builder: Any, vector: Value) -> Any:
+def total_of_words(builder: Builder, vector: Value) -> Ir:
     return call(builder, "llvm.vector.reduce.add.v16i32", I32, vector.ir)
 
 
 @primitive(types.int64)
-def count_true(builder: Any, lanes: Value) -> Any:
+def count_true(builder: Builder, lanes: Value) -> Ir:
     return builder.zext(builder.ctpop(builder.bitcast(lanes.ir, I16)), ir.IntType(64))
 
 
 @primitive(types.int64)
-def first_true(builder: Any, lanes: Value) -> Any:
+def first_true(builder: Builder, lanes: Value) -> Ir:
     """16 if there is none."""
     index = builder.cttz(builder.bitcast(lanes.ir, I16), ir.IntType(1)(0))
     return builder.zext(index, ir.IntType(64))
@@ -311,6 +320,11 @@ def exp2(x: Vector) -> Vector:
     series = fma(fma(f, 1.3266971e-3, 9.6754598e-3), f, 5.5507426e-2)
     series = fma(fma(fma(series, f, 2.4022122e-1), f, 6.9314694e-1), f, 1.0)
     return series * reinterpret(reinterpret(shifted) << 23)
+
+
+@inlined
+def times_sigmoid(value: Vector, logit: Vector) -> Vector:
+    return value / (exp2(at_most(logit * -LOG2_E, 127.0)) + 1.0)
 
 
 _SQRT_HALF_BITS = 0x3F3504F3

@@ -1,0 +1,217 @@
+"""The inner loop of quantised matmuls: a few rows of int8 times 64 columns of codes.
+
+A span's products are summed exactly, as integers, each group's times its sub-scale. Only then come
+floats: the span's sum is scaled and added to the row's, and after it each group's offset.
+"""
+
+from collections.abc import Iterator
+
+import attrs
+from numba.core import types
+
+from callboard_runtime.backends.cpu.kernels.byte_dots import (
+    Operands,
+    emit_narrow_sums,
+    emit_sums,
+    emit_widen,
+)
+from callboard_runtime.backends.cpu.kernels.emitting import (
+    CACHE_LINE,
+    F32,
+    I32,
+    I64,
+    REGISTER_BYTES,
+    Address,
+    Builder,
+    Cell,
+    Cursor,
+    Ir,
+    emit_fma,
+    emit_for_each_count,
+    emit_outer_product,
+    loop,
+)
+from callboard_runtime.backends.cpu.kernels.float_tiles import (
+    FLOAT_REGISTER,
+    LINES,
+    PANEL,
+    STEP_BYTES,
+    VECTORS_PER_LINE,
+    WORD_REGISTER,
+    lines_per_pass,
+)
+from callboard_runtime.backends.cpu.kernels.isa import ISA
+from callboard_runtime.backends.cpu.kernels.native import Value, primitive
+from callboard_runtime.backends.cpu.kernels.quantized_format import SLAB, QuantizedFormat
+from callboard_runtime.backends.cpu.kernels.quantized_spans import (
+    BLOCK_STEPS,
+    PackedSpan,
+    UnpackedSpan,
+)
+from callboard_runtime.models.layout import BLOCK
+
+TILE_ROWS = ISA.byte_tile[0]
+
+
+@attrs.frozen
+class _Prefetcher:
+    """Spreads some prefetches over the steps of each block."""
+
+    cursor: Cursor
+    per_block: int
+    pace: Ir
+
+    def emit(self, step: int) -> None:
+        done, due = (each * self.per_block // BLOCK_STEPS for each in (step, step + 1))
+        for _ in range(done, due):
+            self.cursor.advance(self.pace).prefetch(level=1)
+
+
+@attrs.frozen
+class _SpanOfPass:
+    """Emits one span for the rows and the columns of `cells`."""
+
+    builder: Builder
+    format: QuantizedFormat
+    cells: list[Cell]
+    x: Address
+    """The first row's slab of activations."""
+    span: Ir
+    """Counted in the slab."""
+    weights: PackedSpan | UnpackedSpan
+    sums: Address
+    span_sums: Address
+    """Room for integer sums, since registers are all taken by those of a group."""
+    prefetcher: _Prefetcher
+
+    def emit(self) -> None:
+        builder, format = self.builder, self.format
+        sums = {}
+        for (row, vector), integers in self._integer_sums():
+            scaled = builder.sitofp(integers, FLOAT_REGISTER)
+            scaled = builder.fmul(scaled, self.weights.scales(vector))
+            x_scale = self._of_row(row, SLAB, self.span).load_broadcast(F32)
+            so_far = self._sum_at(row, vector).load(FLOAT_REGISTER)
+            sums[row, vector] = emit_fma(builder, scaled, x_scale, so_far)
+        for group in range(format.groups if format.has_offsets else 0):
+            self._add_offsets(sums, I64(group))
+        # All loads come first, since one that follows a store may have to wait for it.
+        for cell, total in sums.items():
+            self._sum_at(*cell).store(total)
+
+    def _integer_sums(self) -> list[tuple[Cell, Ir]]:
+        format = self.format
+        run = format.narrow_steps or format.group // 4
+        if 4 * run == format.span:
+            return list(self._run_sums(I64(0), range(run)))
+        places = {cell: self.span_sums + i * REGISTER_BYTES for i, cell in enumerate(self.cells)}
+        for place in places.values():
+            place.store(WORD_REGISTER(None))
+        with loop(self.builder, 0, format.span // BLOCK) as block:
+            for first in range(0, BLOCK_STEPS, run):
+                for cell, sums in self._run_sums(block, range(first, first + run)):
+                    places[cell].store(self.builder.add(places[cell].load(WORD_REGISTER), sums))
+        return [(cell, place.load(WORD_REGISTER)) for cell, place in places.items()]
+
+    def _run_sums(self, block: Ir, steps: range) -> Iterator[tuple[Cell, Ir]]:
+        """The sums over some steps of one group, times its sub-scales."""
+        builder, format = self.builder, self.format
+        group = builder.mul(block, I64(BLOCK // format.group))
+        group = builder.add(group, I64(4 * steps.start // format.group))
+        sums = dict.fromkeys(self.cells, WORD_REGISTER(None))
+        if format.zero:
+            for row, vector in self.cells:
+                start = self._of_row(row, format.starts_at, self._in_slab(group))
+                sums[row, vector] = start.load_broadcast(I32)
+        x = self.x.plus(self.span, format.span).plus(block, BLOCK)
+
+        def codes(step: int, vector: int) -> Ir:
+            if vector == 0:
+                self.prefetcher.emit(step)
+            return self.weights.codes(block, step, vector)
+
+        operands = Operands(lambda row, step: x + (row * format.row_bytes + 4 * step), codes)
+        (emit_narrow_sums if format.narrow_steps else emit_sums)(builder, sums, operands, steps)
+
+        sub_scales = None
+        for row, vector in self.cells:
+            if row == 0 and format.has_sub_scales:
+                sub_scales = self.weights.sub_scales(group, vector)
+            result = sums[row, vector]
+            if format.narrow_steps:
+                result = emit_widen(builder, result, sub_scales)
+            elif sub_scales is not None:
+                result = builder.mul(result, sub_scales)
+            yield (row, vector), result
+
+    def _add_offsets(self, sums: dict[Cell, Ir], group: Ir) -> None:
+        def total(row: int) -> Ir:
+            return self._of_row(row, self.format.totals_at, self._in_slab(group)).load_broadcast(
+                F32
+            )
+
+        emit_outer_product(
+            self.builder,
+            sums,
+            total,
+            lambda vector: self.weights.offsets(group, vector),
+            lambda *operands: emit_fma(self.builder, *operands),
+        )
+
+    def _in_slab(self, group: Ir) -> Ir:
+        return self.builder.add(self.builder.mul(self.span, I64(self.format.groups)), group)
+
+    def _of_row(self, row: int, at: int, index: Ir) -> Address:
+        return self.x.plus(index, 4) + (row * self.format.row_bytes + at)
+
+    def _sum_at(self, row: int, vector: int) -> Address:
+        return self.sums + (row * STEP_BYTES + vector * REGISTER_BYTES)
+
+
+def _emit_tile(
+    builder: Builder,
+    is_packed: bool,
+    rows: Value,
+    x: Value,
+    slab: Value,
+    spans: Value,
+    sums: Value,
+    span_sums: Value,
+    prefetching: Value,
+    spec: Value,
+) -> None:
+    format: QuantizedFormat = spec.spec
+    reader = PackedSpan if is_packed else UnpackedSpan
+    span_bytes = format.span_bytes if is_packed else format.unpacked_span_bytes
+    fewest_tiles = 1 if is_packed else 2
+    ahead = Cursor.at(prefetching.field("address").address)
+
+    def emit_passes(count: int) -> None:
+        lines = lines_per_pass(count, ISA.byte_tile)
+        cells = [(row, v) for v in range(lines * VECTORS_PER_LINE) for row in range(count)]
+        blocks = format.span // BLOCK * LINES // lines  # of a span, over all passes
+        per_block = -(-format.span_bytes // (blocks * fewest_tiles * CACHE_LINE))
+        pace = builder.udiv(prefetching.field("pace").integer, I64(blocks * per_block))
+        prefetcher = _Prefetcher(ahead, per_block, builder.add(pace, I64(1)))
+        with loop(builder, 0, PANEL, 16 * lines) as column, loop(builder, 0, spans.integer) as span:
+            weights = reader(builder, format, slab.address.plus(span, span_bytes), column)
+            places = sums.address.plus(column, 4), span_sums.address
+            _SpanOfPass(
+                builder, format, cells, x.address, span, weights, *places, prefetcher
+            ).emit()
+
+    # Tiles are about equal, so where there are several, each is more than half full.
+    counts = range(1 if is_packed else (TILE_ROWS + 1) // 2, TILE_ROWS + 1)
+    emit_for_each_count(builder, rows.integer, counts, emit_passes)
+
+
+@primitive(types.void)
+def multiply_packed(builder: Builder, *arguments: Value) -> None:
+    """Add some spans to rows of 64 sums. Prefetching moves on by its `pace` for each span."""
+    _emit_tile(builder, True, *arguments)
+
+
+@primitive(types.void)
+def multiply_unpacked(builder: Builder, *arguments: Value) -> None:
+    if arguments[-1].spec.is_worth_unpacking:
+        _emit_tile(builder, False, *arguments)
