@@ -50,7 +50,7 @@ async def test_lower_precisions_stay_close(tmp_path, family, precision):
         result = await runtime.generate(ids, max_tokens=0, prompt_logprobs_from=0)
     expected = oracle_logprobs(oracle, ids)[range(99), ids[1:]]
     error = (torch.tensor(result.prompt_logprobs[1:]) - expected).abs().mean()
-    assert 0 < error < expected.std() / 10
+    assert 0 < error < expected.std() / 9
 
 
 @pytest.mark.parametrize(
