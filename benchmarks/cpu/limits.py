@@ -59,7 +59,7 @@ def _read_bytes_per_second(pool: ThreadPoolExecutor, threads: int) -> float:
         return _best_seconds(lambda: list(pool.map(read, shares)))
 
     # One stream may keep too few loads in flight to fill a core's path to memory.
-    readers = [np.max, *(functools.partial(_read, streams=streams) for streams in (2, 4))]
+    readers = [np.max, *(functools.partial(_read, streams=streams) for streams in (2, 4, 8))]
     return BUFFER_BYTES / min(map(seconds, readers))
 
 

@@ -12,18 +12,26 @@ import numpy as np
 from callboard_runtime.backends.cpu.kernels.packing import Field, Move
 from callboard_runtime.backends.cpu.memory import Array, in_memory
 from callboard_runtime.models import canonical
-from callboard_runtime.models.layout import Layout
+from callboard_runtime.models.layout import BLOCK, PLANES, Layout
 from callboard_runtime.models.raw import Encoding
 
 
 def fields_of(layout: Layout) -> list[tuple[slice, int]]:
     """For each field of a packed span: the canonical bytes that it holds, and its own size."""
-    fields, start = [], 0
-    for dtype, length in canonical.sections(layout).values():
+    sections: dict[str, list[tuple[slice, int]]] = {"high": []}
+    start = 0
+    for name, (dtype, length) in canonical.sections(layout).items():
         end = start + length * np.dtype(dtype).itemsize
         size = 2 if dtype == np.float16 else 4
-        fields += [(slice(at, min(at + size, end)), size) for at in range(start, end, size)]
+        sections[name] = [(slice(at, min(at + size, end)), size) for at in range(start, end, size)]
         start = end
+    planes = list(
+        zip((sections.pop("low"), sections.pop("high")), PLANES[layout.bits], strict=True)
+    )
+    fields = [field for section in sections.values() for field in section]
+    for block in range(layout.span // BLOCK):
+        for plane, words in planes:  # A block has a word in a plane for each of its bits.
+            fields += plane[block * words : (block + 1) * words]
     return fields
 
 

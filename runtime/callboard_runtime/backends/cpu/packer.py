@@ -1,6 +1,7 @@
 """Packs a checkpoint's matrices into panels, on all threads and a few panels at a time."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -9,9 +10,9 @@ import attrs
 import numpy as np
 
 from callboard_runtime.backends.cpu.kernels import packing
-from callboard_runtime.backends.cpu.kernels.float_tiles import PANEL
+from callboard_runtime.backends.cpu.kernels.float_tiles import LINES, PANEL, STRIP
 from callboard_runtime.backends.cpu.kernels.isa import ISA
-from callboard_runtime.backends.cpu.kernels.twelve_bit import DROPPED, PACKED_STEP_BYTES, USUAL
+from callboard_runtime.backends.cpu.kernels.twelve_bit import DROPPED, PACKED_STREAMS, USUAL
 from callboard_runtime.backends.cpu.memory import Arena, Array, address, round_up
 from callboard_runtime.backends.cpu.moves import fields_of, moves_for
 from callboard_runtime.backends.cpu.thread_pool import default_threads
@@ -140,18 +141,18 @@ class PanelPacker:
     def _pack_plain(self, source: _Source, size: int, pack: Callable[..., None]) -> Shard:
         """A step has `size` bytes of each row."""
         steps = source.row_bytes // size
-        data = self._allocate(source.panels, steps, PANEL * size)
+        data = self._allocate(source.panels, steps, size)
 
         def pack_panels(first: int, end: int) -> None:
             for panel, rows in source.batches(first, end):
-                pack(address(rows), len(rows) // PANEL, steps, address(data[panel]))
+                pack(address(rows), len(rows) // PANEL, steps, *_target(data, panel))
 
         self._on_all_threads(source.panels, pack_panels)
         return Shard(source.encoding, data, source.row_bytes // source.encoding.block_bytes)
 
     def _pack_twelve_bits(self, source: _Source) -> Shard:
         steps = source.row_bytes // 4
-        data = self._allocate(source.panels, steps, PACKED_STEP_BYTES)
+        data = self._allocate(source.panels, steps, 4, PACKED_STREAMS)
         edges = self.arena.zeros(source.panels + 1, np.int64)
 
         def pack_panels(first: int, end: int) -> Array:
@@ -160,9 +161,10 @@ class PanelPacker:
             scratch = arena.zeros(packing.SCRATCH_BYTES, np.uint8)
             outliers = arena.zeros((end - first) * PANEL * 2 * steps, np.uint32)
             for panel, rows in source.batches(first, end):
-                places = data[panel], scratch, edges[panel + 1 :], outliers[count:]
-                sizes = len(rows) // PANEL, steps
-                count += packing.pack_twelve_bits(address(rows), *sizes, *map(address, places))
+                lists = address(scratch), address(edges[panel + 1 :]), address(outliers[count:])
+                count += packing.pack_twelve_bits(
+                    address(rows), len(rows) // PANEL, steps, *_target(data, panel), *lists
+                )
             return outliers[:count]
 
         found = self._on_all_threads(source.panels, pack_panels)
@@ -175,20 +177,21 @@ class PanelPacker:
         layout, stored_bytes = source.encoding.layout, source.encoding.block_bytes
         assert layout
         spans, (fields, moves) = source.row_bytes // stored_bytes, moves_for(source.encoding)
-        data = self._allocate(source.panels, spans, PANEL * sum(n for _, n in fields_of(layout)))
+        data = self._allocate(source.panels, spans, sum(size for _, size in fields_of(layout)))
         program = stored_bytes, address(fields), len(fields), address(moves)
 
         def pack_panels(first: int, end: int) -> None:
             scratch = np.empty(packing.SCRATCH_BYTES, np.uint8)
             for panel, rows in source.batches(first, end):
-                places = address(data[panel]), address(scratch)
+                places = *_target(data, panel), address(scratch)
                 packing.pack_spans(address(rows), len(rows) // PANEL, spans, *places, *program)
 
         self._on_all_threads(source.panels, pack_panels)
         return Shard(Encoding.canonical(layout), data, spans * layout.span)
 
-    def _allocate(self, panels: int, steps: int, step_bytes: int) -> Array:
-        return self.arena.zeros(panels * steps * step_bytes, np.uint8).reshape(panels, steps, -1)
+    def _allocate(self, panels: int, steps: int, column_bytes: int, streams: int = LINES) -> Array:
+        shape = streams, panels, steps, STRIP * column_bytes
+        return self.arena.zeros(math.prod(shape), np.uint8).reshape(shape)
 
     def _on_all_threads(self, panels: int, pack: Callable[[int, int], Result]) -> list[Result]:
         """Each takes one run of panels, so that they mostly touch different huge pages first."""
@@ -197,6 +200,11 @@ class PanelPacker:
         with ThreadPoolExecutor(threads, thread_name_prefix="callboard-load") as pool:
             others = pool.map(pack, edges[1:-1], edges[2:])
             return [pack(0, edges[1]), *others]
+
+
+def _target(data: Array, panel: int) -> tuple[int, int]:
+    """Where a panel starts in the first stream, and how far apart the streams are."""
+    return address(data[0, panel]), data.strides[0]
 
 
 def _side_by_side(parts: list[RawMatrix]) -> list[Array]:

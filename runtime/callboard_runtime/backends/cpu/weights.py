@@ -3,7 +3,7 @@
 import attrs
 import numpy as np
 
-from callboard_runtime.backends.cpu.kernels.float_tiles import PANEL
+from callboard_runtime.backends.cpu.kernels.float_tiles import LINES, PANEL, STRIP
 from callboard_runtime.backends.cpu.kernels.matmul import HALF_PANEL, Panels
 from callboard_runtime.backends.cpu.kernels.packing import unpack_twelve_bits
 from callboard_runtime.backends.cpu.memory import Arena, Array, address, in_memory
@@ -17,7 +17,7 @@ class Shard:
     """Whole panels of a matrix, in one encoding."""
 
     encoding: Encoding
-    data: Array  # uint8 [panels, steps or spans, bytes of one]
+    data: Array  # uint8 [streams, panels, steps or spans, bytes of one]
     depth: int
     outlier_edges: Array | None = None
     """Where each panel's outliers begin, if its weights are in 12 bits."""
@@ -30,40 +30,43 @@ class Shard:
     @property
     def width(self) -> int:
         """The columns, with their padding."""
-        return len(self.data) * PANEL
+        return len(self.data[0]) * PANEL
 
     @property
     def panels(self) -> Panels:
-        count, steps, step_bytes = self.data.shape
-        outliers = address(self.outlier_edges), address(self.outliers)
+        stream_bytes, panel_bytes, step_bytes, _ = self.data.strides
         return Panels(
-            address(self.data), count, steps * step_bytes, self.depth, step_bytes, *outliers
+            address=address(self.data),
+            panels=self.data.shape[1],
+            panel_bytes=panel_bytes,
+            step_bytes=step_bytes,
+            depth=self.depth,
+            streams=len(self.data),
+            stream_bytes=stream_bytes,
+            outlier_edges=address(self.outlier_edges),
+            outliers=address(self.outliers),
         )
 
     def rows(self, inputs: int) -> RawMatrix:
         """One for each column."""
         data = self.data if self.outliers is None else self._in_16_bits()
-        count, steps, step_bytes = data.shape
-        size = step_bytes // PANEL
+        _, count, steps, step_bytes = data.shape
+        size = step_bytes // STRIP
         fields = fields_of(self.layout) if self.layout else [(slice(0, size), size)]
-        rows, start = np.empty((count, PANEL, steps, fields[-1][0].stop), np.uint8), 0
+        rows, start = np.empty((count, LINES, STRIP, steps, fields[-1][0].stop), np.uint8), 0
         for part, size in fields:
-            columns = data[..., start : start + PANEL * size].view(f"V{size}").swapaxes(1, 2)
-            rows[..., part] = columns.copy()[..., None].view(np.uint8)[
-                ..., : part.stop - part.start
-            ]
-            start += PANEL * size
+            words = data[..., start : start + STRIP * size].view(f"V{size}")
+            by_column = words.transpose(1, 0, 3, 2).copy()[..., None].view(np.uint8)
+            rows[..., part] = by_column[..., : part.stop - part.start]
+            start += STRIP * size
         unpadded = rows.reshape(self.width, -1)[:, : self.encoding.row_bytes(inputs)]
         return RawMatrix.of(self.encoding, inputs, unpadded)
 
     def _in_16_bits(self) -> Array:
-        count, steps, _ = self.data.shape
-        plain, panels = (
-            Arena(0).zeros(count * steps * PANEL * 4, np.uint8),
-            in_memory([self.panels]),
-        )
-        unpack_twelve_bits(address(panels), address(plain))
-        return plain.reshape(count, steps, -1)
+        plain = Arena(0).zeros(LINES * self.data[0].size, np.uint8)
+        plain, panels = plain.reshape(LINES, *self.data.shape[1:]), in_memory([self.panels])
+        unpack_twelve_bits(address(panels), address(plain), plain.strides[0])
+        return plain
 
 
 @attrs.frozen(eq=False)

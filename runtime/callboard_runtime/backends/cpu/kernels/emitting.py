@@ -180,20 +180,24 @@ def emit_outer_product(
             operand = left(row)
             for vector in vectors:
                 updated = multiply_add(operand, rights[vector], sums[row, vector])
-                sums[row, vector] = pinned(builder, updated)
+                sums[row, vector] = pinned(builder, updated, operand)
     else:
         lefts = {row: left(row) for row in rows}
         for vector in vectors:
             operand = right(vector)
             for row in rows:
                 updated = multiply_add(lefts[row], operand, sums[row, vector])
-                sums[row, vector] = pinned(builder, updated)
+                sums[row, vector] = pinned(builder, updated, operand)
 
 
-def pinned(builder: Builder, register: Ir) -> Ir:
-    """The same register, computed in its turn. LLVM would otherwise load ahead, and spill."""
+def pinned(builder: Builder, register: Ir, *kept: Ir) -> Ir:
+    """The same register, computed in its turn. LLVM would otherwise load ahead, and spill.
+
+    Operands that are `kept` until then cannot be overwritten with it, so a sum stays where it is.
+    """
     if ISA.register_class is None:
         builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
         return register
-    kind = ir.FunctionType(register.type, [register.type])
-    return builder.asm(kind, "", f"={ISA.register_class},0", [register], side_effect=True)
+    kind = ir.FunctionType(register.type, [each.type for each in (register, *kept)])
+    constraints = ",".join([f"={ISA.register_class}", "0", *(ISA.register_class for _ in kept)])
+    return builder.asm(kind, "", constraints, [register, *kept], side_effect=True)

@@ -18,29 +18,31 @@ from callboard_runtime.backends.cpu.kernels.emitting import (
     I64,
     Address,
     Builder,
-    Cursor,
     Ir,
+    call,
 )
 from callboard_runtime.backends.cpu.kernels.float_tiles import (
     LINES,
     PANEL,
-    STEP_BYTES,
     TILE_ROWS,
     FloatTile,
     Lines,
 )
 from callboard_runtime.backends.cpu.kernels.isa import ISA
 from callboard_runtime.backends.cpu.kernels.matmul import (
+    LEAD_BYTES,
     Matmul,
     Panels,
     Portion,
-    Prefetch,
+    Streams,
+    emit_stream,
     finish_row,
     portion_of,
+    prefetch_from,
     prefetch_target,
+    stored_at,
     tiles_in,
     top_of,
-    upcoming,
 )
 from callboard_runtime.backends.cpu.kernels.native import (
     Pointer,
@@ -49,15 +51,14 @@ from callboard_runtime.backends.cpu.kernels.native import (
     divide,
     divide_up,
     pointer,
-    prefetch,
     primitive,
 )
 from callboard_runtime.backends.cpu.kernels.records import Precision, Share, Tick
+from callboard_runtime.backends.cpu.kernels.single_row import multiply_row
 from callboard_runtime.backends.cpu.kernels.twelve_bit import (
-    PACKED_STEP_BYTES,
     emit_unpack_step,
     first_outlier,
-    restore_outliers,
+    flip_outliers,
     unpack_step,
 )
 from callboard_runtime.backends.cpu.kernels.vectors import LANES, load_halves, store
@@ -66,8 +67,6 @@ _SLAB_STEPS = 288
 """A slab stays in the L2 cache for all its tiles."""
 _SHORT_SLAB_STEPS, _FEW_TILES = 16, 3
 """So few tiles do not hide the traffic to the L2 cache, and take slabs that fit the L1."""
-_LEAD_BYTES, _MARGIN_BYTES = 12288, 4096
-"""Prefetching keeps at least so far ahead of multiplying, and so far ahead of unpacking."""
 _GATED_SUMS = 2 * _SLAB_STEPS * PANEL
 
 
@@ -76,37 +75,45 @@ def scratch_floats(max_rows: int) -> int:
 
 
 class _Slab(NamedTuple):
-    plain: int
-    """The address of its plain steps."""
+    plain: Streams
     first_step: int
     steps: int
     ahead: int
     """Where prefetching starts while it is multiplied."""
-    next_packed: int
-    next_plain: int
+    next_packed: Streams
+    next_plain: Streams
     next_steps: int
-    """The steps to unpack meanwhile, from and to these addresses."""
+    """The steps to unpack meanwhile, from and to these places."""
 
 
 class _Unpacking(NamedTuple):
-    """What a tile unpacks: a step at step `due` of its own, and then one every `period`."""
+    """What a tile unpacks: step `first` at step `due` of its own, then one every `period`."""
 
-    source: int
-    target: int
+    first: int
     due: int
     period: int
 
 
 def matmul(op: Matmul, tick: Tick, share: Share, scratch: Pointer, precision: Precision) -> None:
-    portion, weights = portion_of(op, share, TILE_ROWS), op.weights
+    portion = portion_of(op, share, TILE_ROWS)
     x = pointer(op.source.address, precision.operand)
     x += (share.first_row + portion.top) * op.source.stride
-    steps = divide(weights.depth, precision.stored_per_word)
+    if share.rows == 1 and op.weights.outliers:
+        multiply_row(op, portion, x, scratch, precision)
+    else:
+        _multiply_rows(op, portion, x, scratch, precision)
+
+
+@inlined
+def _multiply_rows(
+    op: Matmul, portion: Portion, x: Pointer, scratch: Pointer, precision: Precision
+) -> None:
+    weights, steps = op.weights, divide(op.weights.depth, precision.stored_per_word)
     longest = _SLAB_STEPS if portion.tiles > _FEW_TILES else portion.tiles * _SHORT_SLAB_STEPS
     # Slabs are about equal, so that each takes long enough to prepare the next.
     length = divide_up(steps, divide_up(steps, longest))
-    lead = max(length * weights.step_bytes + _MARGIN_BYTES, _LEAD_BYTES)
-    buffer, other_buffer = address_of(scratch), address_of(scratch + length * PANEL)
+    buffer = Streams(address_of(scratch), length * CACHE_LINE)
+    other_buffer = Streams(address_of(scratch + length * PANEL), length * CACHE_LINE)
     unpacked = 0
     for panel in range(portion.first_panel, portion.end_panel):
         sums, stride = scratch + _GATED_SUMS, PANEL
@@ -117,14 +124,13 @@ def matmul(op: Matmul, tick: Tick, share: Share, scratch: Pointer, precision: Pr
         for step in range(0, steps, length):
             count = min(length, steps - step)
             plain, outlier = read_slab(weights, panel, step, count, unpacked, outlier, buffer)
-            start = weights.address + panel * weights.panel_bytes + step * weights.step_bytes
-            end = start + count * weights.step_bytes
+            following = stored_at(weights, panel, step + count)
             unpacked = 0
-            if weights.outliers and end < portion.weights_end:
+            if weights.outliers and following.address < portion.weights_end:
                 left_in_panel = steps - step - count
                 unpacked = min(count, left_in_panel) if left_in_panel else count
-            ahead = upcoming(portion, start + lead)
-            slab = _Slab(plain, step, count, ahead, end, other_buffer, unpacked)
+            ahead = following.address + LEAD_BYTES
+            slab = _Slab(plain, step, count, ahead, following, other_buffer, unpacked)
             _multiply_slab(op, portion, panel, slab, x, sums, stride, precision)
             buffer, other_buffer = other_buffer, buffer
         if op.bias or op.is_gated:
@@ -135,22 +141,29 @@ def matmul(op: Matmul, tick: Tick, share: Share, scratch: Pointer, precision: Pr
 
 @kernel
 def read_slab(
-    weights: Panels, panel: int, first: int, count: int, unpacked: int, outlier: int, buffer: int
-) -> tuple[int, int]:
-    """The address of some plain steps: in place, or in `buffer`, where some are `unpacked`.
+    weights: Panels,
+    panel: int,
+    first: int,
+    count: int,
+    unpacked: int,
+    outlier: int,
+    buffer: Streams,
+) -> tuple[Streams, int]:
+    """Where some plain steps are: in place, or in `buffer`, which has some `unpacked` already.
 
     Takes the next of the panel's outliers, and returns the one after this slab's too.
     """
-    start = weights.address + panel * weights.panel_bytes + first * weights.step_bytes
-    if weights.step_bytes == STEP_BYTES:
-        return start, outlier
+    stored = stored_at(weights, panel, first)
     if weights.outliers:
         for step in range(unpacked, count):
-            unpack_step(start + step * PACKED_STEP_BYTES, buffer + step * STEP_BYTES)
-        return buffer, restore_outliers(weights, panel, first, count, outlier, buffer)
-    for i in range(0, count * PANEL, LANES):
-        prefetch(start + 2 * i + _MARGIN_BYTES)
-        store(pointer(buffer, np.float32) + i, load_halves(start + 2 * i))
+            unpack_step(stored, buffer, step)
+        return buffer, flip_outliers(weights, panel, first, count, outlier, buffer)
+    if weights.step_bytes == CACHE_LINE:
+        return stored, outlier
+    for i in range(0, count * LANES, LANES):
+        for line in range(LINES):
+            halves = load_halves(stored.address + line * stored.stride + 2 * i)
+            store(pointer(buffer.address + line * buffer.stride, np.float32) + i, halves)
     return buffer, outlier
 
 
@@ -167,7 +180,7 @@ def _multiply_slab(
 ) -> None:
     """Each tile does an even part of the prefetching and of the unpacking."""
     low, high = tiles_in(portion, panel)
-    pace = divide_up(op.weights.step_bytes, LINES * (high - low))
+    pace = divide_up(op.weights.step_bytes, high - low)
     per_tile, unpacked = divide_up(slab.next_steps, high - low), 0
     x += slab.first_step * precision.stored_per_word
     end_row = top_of(portion, low)
@@ -177,12 +190,6 @@ def _multiply_slab(
             prefetch_target(op, panel, portion.top + row, portion.top + end_row)
         to_unpack = min(per_tile, slab.next_steps - unpacked)
         period = divide(slab.steps, max(to_unpack, 1))
-        unpacking = _Unpacking(
-            slab.next_packed + unpacked * PACKED_STEP_BYTES,
-            slab.next_plain + unpacked * STEP_BYTES,
-            slab.steps - to_unpack * period,
-            period,
-        )
         _multiply_tile(
             end_row - row,
             x + row * op.source.stride,
@@ -190,8 +197,8 @@ def _multiply_slab(
             slab,
             sums + row * stride,
             stride,
-            Prefetch(slab.ahead + (tile - low) * slab.steps * LINES * pace, pace),
-            unpacking,
+            prefetch_from(op, portion, slab.ahead + (tile - low) * slab.steps * pace, pace),
+            _Unpacking(unpacked, slab.steps - to_unpack * period, period),
             precision,
         )
         unpacked += to_unpack
@@ -211,24 +218,32 @@ def _multiply_tile(
     spec: Value,
 ) -> None:
     precision: Precision = spec.spec
-    ahead, pace = Cursor.at(prefetching.field("address").address), prefetching.field("pace").integer
-    source, target = (Cursor.at(unpacking.field(name).address) for name in ("source", "target"))
-    due = cgutils.alloca_once_value(builder, unpacking.field("due").integer)
+    pace, last_stream = (prefetching.field(name).integer for name in ("pace", "last_stream"))
+    due, next_step = (
+        cgutils.alloca_once_value(builder, unpacking.field(name).integer)
+        for name in ("due", "first")
+    )
 
     def unpack_if_due(step: Ir) -> None:
         with builder.if_then(builder.icmp_signed("==", step, builder.load(due))):
-            emit_unpack_step(builder, source.advance(PACKED_STEP_BYTES), target.advance(STEP_BYTES))
+            unpacked = builder.load(next_step)
+            emit_unpack_step(builder, slab.field("next_packed"), slab.field("next_plain"), unpacked)
+            builder.store(builder.add(unpacked, I64(1)), next_step)
             builder.store(builder.add(step, unpacking.field("period").integer), due)
 
     def start_pass(first: Ir, count: int) -> Lines:
-        start = slab.field("plain").address.plus(first, CACHE_LINE)
+        """A pass prefetches the streams that have its own lines' numbers."""
+        numbers = [builder.add(first, I64(line)) for line in range(count)]
+        lines = [emit_stream(slab.field("plain"), number) for number in numbers]
+        streams = (call(builder, "llvm.umin.i64", I64, number, last_stream) for number in numbers)
+        ahead = [emit_stream(prefetching.field("start"), stream) for stream in streams]
 
         def lines_at(step: Ir) -> list[Address]:
             if ISA.packs_12_bits and precision.stored_per_word == 2:
                 unpack_if_due(step)
-            for _ in range(count):
-                ahead.advance(pace).prefetch(level=1)
-            return [start.plus(step, STEP_BYTES) + line * CACHE_LINE for line in range(count)]
+            for stream in ahead:
+                stream.plus(step, pace).prefetch(level=1)
+            return [line.plus(step, CACHE_LINE) for line in lines]
 
         return lines_at
 

@@ -3,9 +3,10 @@
 The right-hand side is packed so that a 64-byte line holds one *step* of the depth for 16 columns,
 a word for each. A word is one float32, or two consecutive bfloat16s:
 
-              line 0          line 1           line 2           line 3
-    step 0  | c0 c1 .. c15 | c16 .. c31     | c32 .. c47     | c48 .. c63 |    depth 0 (and 1)
-    step 1  | c0 c1 .. c15 | ...                                          |    depth 1 (2 and 3)
+                             step 0           step 1
+    line 0, columns  0..15  | c0  c1  .. c15 | c0  c1  .. c15 | ...
+    line 1, columns 16..31  | c16 c17 .. c31 | c16 c17 .. c31 | ...
+    line 2, ...               depth 0 (and 1)  depth 1 (2 and 3)
 
 A *pass* takes as many lines as leave its sums in registers. A sum takes its steps in order, and so
 does not depend on how many rows share its tile.
@@ -41,9 +42,9 @@ from callboard_runtime.backends.cpu.kernels.native import Value
 from callboard_runtime.backends.cpu.kernels.records import Precision
 
 TILE_ROWS = ISA.float_tile[0]
-LINES = 4
-PANEL = 64
-STEP_BYTES = LINES * CACHE_LINE
+STRIP, LINES = 16, 4
+"""The columns of a line, and the lines of a panel's step."""
+PANEL = STRIP * LINES
 VECTORS_PER_LINE = CACHE_LINE // REGISTER_BYTES
 FLOAT_REGISTER, WORD_REGISTER = register_of(F32), register_of(I32)
 
@@ -125,11 +126,7 @@ class FloatTile:
         def right(vector: int) -> Ir:
             line, place = divmod(vector, VECTORS_PER_LINE)
             words = (lines[line] + place * REGISTER_BYTES).load(WORD_REGISTER)
-            if precision.stored == precision.operand:
-                return words
-            if half:
-                return builder.and_(words, filled(WORD_REGISTER, -0x10000))
-            return builder.shl(words, filled(WORD_REGISTER, 16))
+            return emit_operand(builder, precision, words, half)
 
         emit_outer_product(
             builder,
@@ -138,6 +135,15 @@ class FloatTile:
             right,
             lambda *operands: emit_multiply_add(builder, precision, *operands),
         )
+
+
+def emit_operand(builder: Builder, precision: Precision, words: Ir, half: int) -> Ir:
+    """Stored words as they are, or one half of each where bfloat16s have to be widened."""
+    if precision.stored == precision.operand:
+        return words
+    if half:
+        return builder.and_(words, filled(WORD_REGISTER, -0x10000))
+    return builder.shl(words, filled(WORD_REGISTER, 16))
 
 
 def emit_multiply_add(builder: Builder, precision: Precision, left: Ir, right: Ir, sums: Ir) -> Ir:

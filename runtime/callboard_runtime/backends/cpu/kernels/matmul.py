@@ -1,9 +1,16 @@
 """What float and quantised matmuls share: who computes which tiles, and what follows their sums.
 
-A matrix is stored as *panels* of 64 columns (outputs), each contiguous over the whole depth
-(inputs). A gated matrix's panel holds 32 columns of the gate and then the same 32 of `up`:
+A matrix is cut into *panels* of 64 columns (outputs), and each panel into four *strips* of 16. A
+strip is contiguous over the whole depth (inputs), and a panel's strips lie in four *streams*:
 
-    | panel 0: columns 0..63, depth 0..K | panel 1: columns 64..127, depth 0..K | ...
+    stream 0  | panel 0: columns  0..15 | panel 1: columns 64..79 | ...
+    stream 1  | panel 0: columns 16..31 | panel 1: columns 80..95 | ...
+    stream 2  | ...
+
+A core that follows four streams keeps more reads in flight, and on Zen 3 gets 10% to 40% more from
+memory than with one.
+
+A gated matrix's panel holds 32 columns of the gate and then the same 32 of `up`.
 
 A panel is multiplied a *slab* of its depth at a time, with one *tile* of rows after another, so
 each weight comes from memory once.
@@ -14,9 +21,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from callboard_runtime.backends.cpu.kernels.compiling import inlined, kernel
+from callboard_runtime.backends.cpu.kernels.emitting import Address, Ir
 from callboard_runtime.backends.cpu.kernels.float_tiles import PANEL
 from callboard_runtime.backends.cpu.kernels.native import (
     Pointer,
+    Value,
     address_of,
     divide,
     divide_up,
@@ -27,20 +36,33 @@ from callboard_runtime.backends.cpu.kernels.records import Rows, Share
 from callboard_runtime.backends.cpu.kernels.vectors import LANES, load, store, times_sigmoid
 
 HALF_PANEL = PANEL // 2
+LEAD_BYTES = 512
+"""How far prefetching keeps ahead of a lone tile, in each stream."""
 _BAND_ROWS = 96
 
 
 class Panels(NamedTuple):
+    """Places and sizes are those in the first stream."""
+
     address: int
     panels: int
     panel_bytes: int
+    step_bytes: int
+    """Of a step of float weights, or of a span of quantised ones."""
     depth: int
     """The inputs, padded to whole steps or spans."""
-    step_bytes: int = 0
-    """Of float weights, which tells how they are stored."""
+    streams: int
+    stream_bytes: int
     outlier_edges: int = 0
     outliers: int = 0
     """Only weights in 12 bits have them."""
+
+
+class Streams(NamedTuple):
+    """The same place in each stream, or in each strip of a buffer."""
+
+    address: int
+    stride: int
 
 
 class Matmul(NamedTuple):
@@ -66,15 +88,21 @@ class Portion(NamedTuple):
     end_panel: int
     weights_end: int
     afterwards: int
-    """The weights that this thread is likely to read once it has reached `weights_end`."""
+    """Where in the following matrix this thread is likely to go on, or 0 if it stays in this."""
 
 
 class Prefetch(NamedTuple):
     """What a tile fetches for later while it multiplies."""
 
-    address: int
+    start: Streams
+    last_stream: int
     pace: int
-    """The bytes to move on by for each piece of the slab that it reads."""
+    """The bytes to move on by for each step or span that it reads."""
+
+
+def emit_stream(streams: Value, number: int | Ir) -> Address:
+    """One of some `Streams`, in a primitive."""
+    return streams.field("address").address.plus(number, streams.field("stride").integer)
 
 
 @kernel
@@ -93,7 +121,7 @@ def portion_of(op: Matmul, share: Share, tile_rows: int) -> Portion:
     first_panel = divide(first, tiles)
     end_panel = divide_up(end, tiles) if first < end else first_panel
 
-    afterwards = weights_end = weights.address + end_panel * weights.panel_bytes
+    weights_end, afterwards = weights.address + end_panel * weights.panel_bytes, 0
     per_thread = max(1, divide(share.items, share.threads))
     if (share.item + 1) % per_thread == 0:
         panel = divide(op.following.panels * max(0, part + 1 - per_thread), parts)
@@ -114,10 +142,18 @@ def top_of(portion: Portion, tile: int) -> int:
 
 
 @inlined
-def upcoming(portion: Portion, address: int) -> int:
-    """Where the thread's stream of weights will be, if it would have come to `address`."""
-    beyond = address - portion.weights_end
-    return address if beyond < 0 else portion.afterwards + beyond
+def stored_at(weights: Panels, panel: int, step: int) -> Streams:
+    address = weights.address + panel * weights.panel_bytes + step * weights.step_bytes
+    return Streams(address, weights.stream_bytes)
+
+
+@inlined
+def prefetch_from(op: Matmul, portion: Portion, address: int, pace: int) -> Prefetch:
+    """An address past the portion's end stands for the weights that come afterwards."""
+    weights, beyond = op.weights, address - portion.weights_end
+    if beyond >= 0 and portion.afterwards:
+        weights, address = op.following, portion.afterwards + beyond
+    return Prefetch(Streams(address, weights.stream_bytes), weights.streams - 1, pace)
 
 
 @inlined

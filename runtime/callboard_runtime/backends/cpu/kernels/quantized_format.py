@@ -1,13 +1,15 @@
 """Where everything lies in a quantised matmul's memory. `models.layout` has the arithmetic.
 
-A panel is a run of *spans* of 32 or 256 inputs. Each has its 64 columns side by side, first in
-float16s and then in rows of 64 words:
+A strip is a run of *spans* of 32 or 256 inputs. Each has its 16 columns side by side, first in
+float16s and then in lines of 16 words:
 
-    | scales | offsets | sub-scales | sub-offsets | low plane       | high plane |
-      128 B    128 B     4 int8s in each word       4 codes at each of a word's shifts
+    | scales | offsets | sub-scales | sub-offsets | block 0 | block 1 | ...
+      32 B     32 B      4 int8s in each word
+
+A block of 32 inputs has its low plane and then its high one, with 4 codes at each shift of a word.
 
 With several tiles, a *slab* of 256 inputs is first unpacked into the L1 cache. There a span has a
-row of 64 words for its scales, for each group's sub-scales and offsets, and for each 4 inputs:
+line of 16 words for its scales, for each group's sub-scales and offsets, and for each 4 inputs:
 
     | scales | sub-scales of each group | offsets of each group | codes, a byte for each |
 
@@ -22,10 +24,11 @@ its values times their scale, which the weights' offsets are multiplied with.
 import attrs
 import numpy as np
 
-from callboard_runtime.backends.cpu.kernels.float_tiles import PANEL, STEP_BYTES
+from callboard_runtime.backends.cpu.kernels.emitting import CACHE_LINE
+from callboard_runtime.backends.cpu.kernels.float_tiles import STRIP
 from callboard_runtime.backends.cpu.kernels.isa import ISA, ByteDot
 from callboard_runtime.backends.cpu.kernels.records import Precision
-from callboard_runtime.models.layout import PLANES, Layout
+from callboard_runtime.models.layout import Layout
 
 SLAB = 256
 LARGEST_VALUE = 127
@@ -64,7 +67,7 @@ class QuantizedFormat:
     def has_offsets(self) -> bool:
         return self.layout.has_offsets
 
-    # A packed span
+    # A packed span of a strip
 
     @property
     def halves(self) -> int:
@@ -76,25 +79,21 @@ class QuantizedFormat:
 
     @property
     def sub_scales_at(self) -> int:
-        return self.halves * 2 * PANEL
+        return self.halves * 2 * STRIP
 
     @property
     def sub_offsets_at(self) -> int:
-        return self.sub_scales_at + self.sub_scale_words * STEP_BYTES
+        return self.sub_scales_at + self.sub_scale_words * CACHE_LINE
 
     @property
-    def low_at(self) -> int:
-        return self.sub_offsets_at + self.has_offsets * self.sub_scale_words * STEP_BYTES
-
-    @property
-    def high_at(self) -> int:
-        return self.low_at + PLANES[self.layout.bits][0] * self.span * PANEL // 8
+    def codes_at(self) -> int:
+        return self.sub_offsets_at + self.has_offsets * self.sub_scale_words * CACHE_LINE
 
     @property
     def span_bytes(self) -> int:
-        return self.low_at + self.layout.bits * self.span * PANEL // 8
+        return self.codes_at + self.layout.bits * self.span * STRIP // 8
 
-    # An unpacked span
+    # An unpacked one
 
     @property
     def is_worth_unpacking(self) -> bool:
@@ -102,15 +101,15 @@ class QuantizedFormat:
 
     @property
     def unpacked_offsets_at(self) -> int:
-        return (1 + self.has_sub_scales * self.groups) * STEP_BYTES
+        return (1 + self.has_sub_scales * self.groups) * CACHE_LINE
 
     @property
     def unpacked_codes_at(self) -> int:
-        return self.unpacked_offsets_at + self.has_offsets * self.groups * STEP_BYTES
+        return self.unpacked_offsets_at + self.has_offsets * self.groups * CACHE_LINE
 
     @property
     def unpacked_span_bytes(self) -> int:
-        return self.unpacked_codes_at + self.span * PANEL
+        return self.unpacked_codes_at + self.span * STRIP
 
     # A slab of one row's activations
 

@@ -5,16 +5,17 @@ from typing import NamedTuple
 import numpy as np
 
 from callboard_runtime.backends.cpu.kernels.compiling import inlined
-from callboard_runtime.backends.cpu.kernels.float_tiles import PANEL
+from callboard_runtime.backends.cpu.kernels.float_tiles import LINES, PANEL
 from callboard_runtime.backends.cpu.kernels.matmul import (
+    LEAD_BYTES,
     Matmul,
-    Prefetch,
+    Streams,
     finish_row,
     portion_of,
+    prefetch_from,
     prefetch_target,
     tiles_in,
     top_of,
-    upcoming,
 )
 from callboard_runtime.backends.cpu.kernels.native import (
     Pointer,
@@ -50,9 +51,6 @@ from callboard_runtime.backends.cpu.kernels.vectors import (
     total_of_words,
     where,
 )
-
-_LEAD_BYTES = 4096
-"""How far prefetching keeps ahead of a lone tile. With more, it fetches the next slab."""
 
 # A thread's scratch memory, in floats. The slab has room for sub-scales and offsets of every 16.
 _SPAN_SUMS = 0
@@ -125,12 +123,23 @@ def _quantize_span(x: Pointer, inputs: int, slab: int, at: int, format: Quantize
             pointer(slab + format.totals_at, np.float32)[group] = scale * np.float32(low + high)
 
 
+@inlined
+def _unpack_slab(source: Streams, target: Streams, spans: int, format: QuantizedFormat) -> None:
+    for line in range(LINES):
+        packed = source.address + line * source.stride
+        unpacked = target.address + line * target.stride
+        for span in range(spans):
+            at = unpacked + span * format.unpacked_span_bytes
+            unpack_span(packed + span * format.span_bytes, at, format)
+
+
 def quantized_matmul(
     op: Matmul, tick: Tick, share: Share, scratch: Pointer, format: QuantizedFormat
 ) -> None:
     portion, weights = portion_of(op, share, TILE_ROWS), op.weights
     unpacks = format.is_worth_unpacking and portion.tiles > 1
-    unpacked, span_sums = address_of(scratch + _UNPACKED), scratch + _SPAN_SUMS
+    span_sums, strip_bytes = scratch + _SPAN_SUMS, SLAB // format.span * format.unpacked_span_bytes
+    unpacked = Streams(address_of(scratch + _UNPACKED), strip_bytes)
     for panel in range(portion.first_panel, portion.end_panel):
         low, high = tiles_in(portion, panel)
         pace = divide_up(format.span_bytes, high - low)
@@ -139,10 +148,10 @@ def quantized_matmul(
         for first in range(0, weights.depth, SLAB):
             spans = divide(min(SLAB, weights.depth - first), format.span)
             slab_bytes, is_last = spans * format.span_bytes, first + SLAB >= weights.depth
-            for span in range(spans if unpacks else 0):
-                target = unpacked + span * format.unpacked_span_bytes
-                unpack_span(slab + span * format.span_bytes, target, 0, PANEL, format)
-            ahead = upcoming(portion, slab + (slab_bytes if portion.tiles > 1 else _LEAD_BYTES))
+            packed = Streams(slab, weights.stream_bytes)
+            if unpacks:
+                _unpack_slab(packed, unpacked, spans, format)
+            ahead = slab + (slab_bytes if portion.tiles > 1 else LEAD_BYTES)
             end_row = top_of(portion, low)
             for tile in range(low, high):
                 row, end_row = end_row, top_of(portion, tile + 1)
@@ -152,13 +161,13 @@ def quantized_matmul(
                 if is_last:
                     prefetch_target(op, panel, top, top + rows)
                 left = x + row * format.row_bytes
-                prefetch = Prefetch(ahead + (tile - low) * spans * pace, pace)
+                prefetch = prefetch_from(op, portion, ahead + (tile - low) * spans * pace, pace)
                 if unpacks:
                     multiply_unpacked(
                         rows, left, unpacked, spans, sums, span_sums, prefetch, format
                     )
                 else:
-                    multiply_packed(rows, left, slab, spans, sums, span_sums, prefetch, format)
+                    multiply_packed(rows, left, packed, spans, sums, span_sums, prefetch, format)
                 for each in range(rows if is_last else 0):
                     finish_row(op, panel, top + each, sums + each * PANEL, format.operand)
             slab += slab_bytes

@@ -8,6 +8,7 @@ from numba.core import types
 
 from callboard_runtime.backends.cpu.kernels.byte_dots import BYTE_REGISTER, HALF_REGISTER
 from callboard_runtime.backends.cpu.kernels.emitting import (
+    CACHE_LINE,
     I64,
     REGISTER_BYTES,
     Address,
@@ -19,8 +20,8 @@ from callboard_runtime.backends.cpu.kernels.emitting import (
 )
 from callboard_runtime.backends.cpu.kernels.float_tiles import (
     FLOAT_REGISTER,
-    PANEL,
-    STEP_BYTES,
+    STRIP,
+    VECTORS_PER_LINE,
     WORD_REGISTER,
 )
 from callboard_runtime.backends.cpu.kernels.isa import ISA
@@ -37,20 +38,26 @@ def _in_each_byte(byte: int) -> Ir:
 
 
 @attrs.frozen
-class PackedSpan:
-    """`vector` counts registers of columns, from `column` on."""
+class _Span:
+    """A span of some strips. `vector` counts registers of columns through them."""
 
     builder: Builder
     format: QuantizedFormat
-    start: Address
-    column: Ir
+    strips: list[Address]
 
+    def _words(self, at: int, vector: int, lane_bytes: int = 4) -> Address:
+        strip, place = divmod(vector, VECTORS_PER_LINE)
+        return self.strips[strip] + (at + place * ISA.lanes * lane_bytes)
+
+
+class PackedSpan(_Span):
     def codes(self, block: Ir, step: int, vector: int) -> Ir:
         builder, format = self.builder, self.format
         low_bits, high_bits = PLANES[format.layout.bits]
-        codes = self._plane(format.low_at, low_bits, block, step, vector, 0)
+        codes = self._plane(format.codes_at, low_bits, block, step, vector, 0)
         if high_bits:
-            high = self._plane(format.high_at, high_bits, block, step, vector, low_bits)
+            high_at = format.codes_at + low_bits * CACHE_LINE
+            high = self._plane(high_at, high_bits, block, step, vector, low_bits)
             codes = builder.or_(codes, high)
         return builder.xor(codes, _in_each_byte(format.code_bias))
 
@@ -68,23 +75,19 @@ class PackedSpan:
         return builder.bitcast(halves, WORD_REGISTER)
 
     def offsets(self, group: Ir, vector: int) -> Ir:
-        offsets, builder = self._halves(2 * PANEL, vector), self.builder
+        offsets, builder = self._halves(2 * STRIP, vector), self.builder
         if not self.format.has_sub_scales:
             return offsets
         steps = self._lowest_bytes(self._byte_of(self.format.sub_offsets_at, group, vector))
         return builder.fmul(offsets, builder.sitofp(steps, FLOAT_REGISTER))
 
-    def _words(self, at: int, vector: int) -> Address:
-        return self.start.plus(self.column, 4) + (at + vector * REGISTER_BYTES)
-
     def _halves(self, at: int, vector: int) -> Ir:
-        return (self.start.plus(self.column, 2) + (at + 2 * vector * ISA.lanes)).load_halves(
-            ISA.lanes
-        )
+        return self._words(at, vector, lane_bytes=2).load_halves(ISA.lanes)
 
     def _plane(self, at: int, bits: int, block: Ir, step: int, vector: int, to_bit: int) -> Ir:
         builder, (word, shift) = self.builder, divmod(step * bits, 8)
-        address = self._words(at + word * STEP_BYTES, vector).plus(block, bits * STEP_BYTES)
+        block_bytes = self.format.layout.bits * CACHE_LINE
+        address = self._words(at + word * CACHE_LINE, vector).plus(block, block_bytes)
         move = builder.lshr if shift > to_bit else builder.shl
         moved = move(address.load(WORD_REGISTER), filled(WORD_REGISTER, abs(shift - to_bit)))
         return builder.and_(moved, _in_each_byte((2**bits - 1) << to_bit))
@@ -92,20 +95,14 @@ class PackedSpan:
     def _byte_of(self, at: int, group: Ir, vector: int) -> Ir:
         """Words whose lowest bytes are a group's. Reading off the words' edges saves a shift."""
         word, byte = self.builder.udiv(group, I64(4)), self.builder.urem(group, I64(4))
-        return (self._words(at, vector).plus(word, STEP_BYTES) + byte).load(WORD_REGISTER)
+        return (self._words(at, vector).plus(word, CACHE_LINE) + byte).load(WORD_REGISTER)
 
     def _lowest_bytes(self, words: Ir) -> Ir:
         distance = filled(WORD_REGISTER, 24)
         return self.builder.ashr(self.builder.shl(words, distance), distance)
 
 
-@attrs.frozen
-class UnpackedSpan:
-    builder: Builder
-    format: QuantizedFormat
-    start: Address
-    column: Ir
-
+class UnpackedSpan(_Span):
     def codes(self, block: Ir, step: int, vector: int) -> Ir:
         return self._codes_at(block, step, vector).load(WORD_REGISTER)
 
@@ -118,9 +115,9 @@ class UnpackedSpan:
     def offsets(self, group: Ir, vector: int) -> Ir:
         return self._offsets_at(group, vector).load(FLOAT_REGISTER)
 
-    def write(self, packed: PackedSpan, vectors: int) -> None:
-        """Emit the unpacking of some columns."""
-        format = self.format
+    def write(self, packed: PackedSpan) -> None:
+        """Emit the unpacking of one strip."""
+        format, vectors = self.format, VECTORS_PER_LINE
         for vector in range(vectors):
             self._words(0, vector).store(packed.scales(vector))
         with loop(self.builder, 0, format.groups) as group:
@@ -135,25 +132,19 @@ class UnpackedSpan:
                 for step, codes in enumerate(steps):
                     self._codes_at(block, step, vector).store(codes)
 
-    def _words(self, at: int, vector: int) -> Address:
-        return self.start.plus(self.column, 4) + (at + vector * REGISTER_BYTES)
-
     def _codes_at(self, block: Ir, step: int, vector: int) -> Address:
-        at = self.format.unpacked_codes_at + step * STEP_BYTES
-        return self._words(at, vector).plus(block, BLOCK_STEPS * STEP_BYTES)
+        at = self.format.unpacked_codes_at + step * CACHE_LINE
+        return self._words(at, vector).plus(block, BLOCK_STEPS * CACHE_LINE)
 
     def _sub_scales_at(self, group: Ir, vector: int) -> Address:
-        return self._words(STEP_BYTES, vector).plus(group, STEP_BYTES)
+        return self._words(CACHE_LINE, vector).plus(group, CACHE_LINE)
 
     def _offsets_at(self, group: Ir, vector: int) -> Address:
-        return self._words(self.format.unpacked_offsets_at, vector).plus(group, STEP_BYTES)
+        return self._words(self.format.unpacked_offsets_at, vector).plus(group, CACHE_LINE)
 
 
 @primitive(types.void)
-def unpack_span(
-    builder: Builder, source: Value, target: Value, first: Value, end: Value, spec: Value
-) -> None:
-    """Unpack the columns from `first` to `end`, which are multiples of 16."""
-    with loop(builder, first.integer, end.integer, 16) as column:
-        packed = PackedSpan(builder, spec.spec, source.address, column)
-        UnpackedSpan(builder, spec.spec, target.address, column).write(packed, 16 // ISA.lanes)
+def unpack_span(builder: Builder, source: Value, target: Value, spec: Value) -> None:
+    """Of one strip."""
+    packed = PackedSpan(builder, spec.spec, [source.address])
+    UnpackedSpan(builder, spec.spec, [target.address]).write(packed)

@@ -35,12 +35,12 @@ from callboard_runtime.backends.cpu.kernels.float_tiles import (
     FLOAT_REGISTER,
     LINES,
     PANEL,
-    STEP_BYTES,
     VECTORS_PER_LINE,
     WORD_REGISTER,
     lines_per_pass,
 )
 from callboard_runtime.backends.cpu.kernels.isa import ISA
+from callboard_runtime.backends.cpu.kernels.matmul import emit_stream
 from callboard_runtime.backends.cpu.kernels.native import Value, primitive
 from callboard_runtime.backends.cpu.kernels.quantized_format import SLAB, QuantizedFormat
 from callboard_runtime.backends.cpu.kernels.quantized_spans import (
@@ -55,16 +55,19 @@ TILE_ROWS = ISA.byte_tile[0]
 
 @attrs.frozen
 class _Prefetcher:
-    """Spreads some prefetches over the steps of each block."""
+    """Spreads some prefetches of every stream over the steps of each block."""
 
     cursor: Cursor
+    stride: Ir
     per_block: int
     pace: Ir
 
     def emit(self, step: int) -> None:
         done, due = (each * self.per_block // BLOCK_STEPS for each in (step, step + 1))
         for _ in range(done, due):
-            self.cursor.advance(self.pace).prefetch(level=1)
+            first = self.cursor.advance(self.pace)
+            for stream in range(LINES):
+                first.plus(stream, self.stride).prefetch(level=1)
 
 
 @attrs.frozen
@@ -165,7 +168,7 @@ class _SpanOfPass:
         return self.x.plus(index, 4) + (row * self.format.row_bytes + at)
 
     def _sum_at(self, row: int, vector: int) -> Address:
-        return self.sums + (row * STEP_BYTES + vector * REGISTER_BYTES)
+        return self.sums + (4 * row * PANEL + vector * REGISTER_BYTES)
 
 
 def _emit_tile(
@@ -184,18 +187,21 @@ def _emit_tile(
     reader = PackedSpan if is_packed else UnpackedSpan
     span_bytes = format.span_bytes if is_packed else format.unpacked_span_bytes
     fewest_tiles = 1 if is_packed else 2
-    ahead = Cursor.at(prefetching.field("address").address)
+    start = prefetching.field("start")
+    ahead, stride = Cursor.at(start.field("address").address), start.field("stride").integer
 
     def emit_passes(count: int) -> None:
         lines = lines_per_pass(count, ISA.byte_tile)
         cells = [(row, v) for v in range(lines * VECTORS_PER_LINE) for row in range(count)]
         blocks = format.span // BLOCK * LINES // lines  # of a span, over all passes
         per_block = -(-format.span_bytes // (blocks * fewest_tiles * CACHE_LINE))
-        pace = builder.udiv(prefetching.field("pace").integer, I64(blocks * per_block))
-        prefetcher = _Prefetcher(ahead, per_block, builder.add(pace, I64(1)))
-        with loop(builder, 0, PANEL, 16 * lines) as column, loop(builder, 0, spans.integer) as span:
-            weights = reader(builder, format, slab.address.plus(span, span_bytes), column)
-            places = sums.address.plus(column, 4), span_sums.address
+        rounds = blocks * per_block
+        pace = builder.add(prefetching.field("pace").integer, I64(rounds - 1))
+        prefetcher = _Prefetcher(ahead, stride, per_block, builder.udiv(pace, I64(rounds)))
+        with loop(builder, 0, LINES, lines) as first, loop(builder, 0, spans.integer) as span:
+            strips = (emit_stream(slab, builder.add(first, I64(line))) for line in range(lines))
+            weights = reader(builder, format, [strip.plus(span, span_bytes) for strip in strips])
+            places = sums.address.plus(first, CACHE_LINE), span_sums.address
             _SpanOfPass(
                 builder, format, cells, x.address, span, weights, *places, prefetcher
             ).emit()
@@ -207,7 +213,7 @@ def _emit_tile(
 
 @primitive(types.void)
 def multiply_packed(builder: Builder, *arguments: Value) -> None:
-    """Add some spans to rows of 64 sums. Prefetching moves on by its `pace` for each span."""
+    """Add some spans to rows of 64 sums. `slab` is given as `Streams`."""
     _emit_tile(builder, True, *arguments)
 
 

@@ -4,7 +4,8 @@ Nearly all trained weights lie between 2**-15 and 2, where the exponent's upper 
 
     a weight    high byte  s 0 1 1 1 e e e      low byte  e m m m m m m m
 
-So a step's 128 weights take three lines. Two hold low bytes, and one the rest of both:
+So a step's 128 weights take three lines, each in its own stream. Two hold low bytes, and one holds
+the rest of both:
 
     | 64 low bytes | 64 more low bytes | 64 bytes of  s e'e'e's'e e e |    ' is the second line's
 
@@ -12,8 +13,9 @@ Bytes are in the order in which one instruction interleaves them into weights. T
 other exponents are listed as *outliers*: an index in the panel, and below it the 4 bits to flip.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
-from llvmlite import ir
 from numba.core import types
 
 from callboard_runtime.backends.cpu.kernels.compiling import inlined
@@ -29,21 +31,23 @@ from callboard_runtime.backends.cpu.kernels.emitting import (
     register_of,
     shuffle,
 )
-from callboard_runtime.backends.cpu.kernels.float_tiles import PANEL, STEP_BYTES, WORD_REGISTER
-from callboard_runtime.backends.cpu.kernels.matmul import Panels
+from callboard_runtime.backends.cpu.kernels.float_tiles import LINES, PANEL, WORD_REGISTER
+from callboard_runtime.backends.cpu.kernels.matmul import Panels, Streams, emit_stream
 from callboard_runtime.backends.cpu.kernels.native import (
     Value,
     address_of,
+    divide,
     pointer,
     prefetch,
     primitive,
 )
 from callboard_runtime.backends.cpu.kernels.vectors import LANES, count_true, load_words
 
-PACKED_STEP_BYTES = 3 * CACHE_LINE
+PACKED_STREAMS = 3
 DROPPED, USUAL = 0x7800, 0x3800
 """The bits of a weight that are not stored, and what they are unless it is an outlier."""
 _DROPPED_SHIFT = 11
+_LINE_WEIGHTS = CACHE_LINE // 2
 _KEPT_HIGH = 0x87 * 0x01010101 - 2**32
 _BYTE_REGISTER = register_of(I8)
 _INTERLEAVED = [
@@ -66,51 +70,74 @@ def _kept(builder: Builder, high: Ir) -> Ir:
     return builder.and_(builder.bitcast(high, WORD_REGISTER), filled(WORD_REGISTER, _KEPT_HIGH))
 
 
-def emit_unpack_step(builder: Builder, source: Address, target: Address) -> None:
-    """Write out one step, but for its outliers."""
-    usual = filled(WORD_REGISTER, (USUAL >> 8) * 0x01010101)
+def _lines_of(streams: Value, step: Ir) -> list[Address]:
+    return [emit_stream(streams, line).plus(step, CACHE_LINE) for line in range(LINES)]
+
+
+def _places_of(low_line: int, at: int) -> list[int]:
+    """Where in a plain step the weights lie whose low bytes are one register of a packed line."""
+    return [2 * (low_line * CACHE_LINE + at) + start for start in (0, REGISTER_BYTES)]
+
+
+def _in_step(lines: list[Address], place: int) -> Address:
+    return lines[place // CACHE_LINE] + place % CACHE_LINE
+
+
+def emit_kept_bits(
+    builder: Builder, source: Value, step: Ir, dropped: int = 0
+) -> Iterator[tuple[int, Ir]]:
+    """Yield a step's registers of weights, which all get the same `dropped` bits, by place."""
+    packed = _lines_of(source, step)
     for at in range(0, CACHE_LINE, REGISTER_BYTES):
-        both = (source + (2 * CACHE_LINE + at)).load(WORD_REGISTER)
+        both = (packed[2] + at).load(WORD_REGISTER)
         for line, rest in enumerate((both, _rotate_left(builder, both, 4))):
-            low = (source + (line * CACHE_LINE + at)).load(_BYTE_REGISTER)
-            high = builder.bitcast(builder.or_(_kept(builder, rest), usual), _BYTE_REGISTER)
-            for start in (0, REGISTER_BYTES):
-                weights = shuffle(builder, low, high, _INTERLEAVED[start:][:REGISTER_BYTES])
-                (target + (2 * (line * CACHE_LINE + at) + start)).store(weights)
+            low = (packed[line] + at).load(_BYTE_REGISTER)
+            high = builder.bitcast(_kept(builder, rest), _BYTE_REGISTER)
+            high = builder.or_(high, filled(_BYTE_REGISTER, dropped >> 8))
+            for half, place in enumerate(_places_of(line, at)):
+                order = _INTERLEAVED[half * REGISTER_BYTES :][:REGISTER_BYTES]
+                yield place, builder.bitcast(shuffle(builder, low, high, order), WORD_REGISTER)
+
+
+def emit_unpack_step(builder: Builder, source: Value, target: Value, step: Ir) -> None:
+    """Write out one step, but for its outliers. `source` and `target` are `Streams`."""
+    plain = _lines_of(target, step)
+    for place, words in emit_kept_bits(builder, source, step, USUAL):
+        _in_step(plain, place).store(words)
 
 
 @primitive(types.void)
-def unpack_step(builder: Builder, source: Value, target: Value) -> None:
-    emit_unpack_step(builder, source.address, target.address)
+def unpack_step(builder: Builder, source: Value, target: Value, step: Value) -> None:
+    emit_unpack_step(builder, source, target, step.integer)
 
 
 @primitive(types.void)
-def _pack_step(builder: Builder, source: Value, target: Value) -> None:
+def _pack_step(builder: Builder, source: Value, target: Value, step: Value) -> None:
+    plain, packed = _lines_of(source, step.integer), _lines_of(target, step.integer)
     for at in range(0, CACHE_LINE, REGISTER_BYTES):
         highs = []
         for line in range(2):
-            pair = ir.VectorType(I8, 2 * REGISTER_BYTES)
-            weights = (source.address + 2 * (line * CACHE_LINE + at)).load(pair)
-            low = shuffle(builder, weights, weights, _SEPARATED[:REGISTER_BYTES])
-            (target.address + (line * CACHE_LINE + at)).store(low)
-            highs.append(shuffle(builder, weights, weights, _SEPARATED[REGISTER_BYTES:]))
+            a, b = (_in_step(plain, place).load(_BYTE_REGISTER) for place in _places_of(line, at))
+            (packed[line] + at).store(shuffle(builder, a, b, _SEPARATED[:REGISTER_BYTES]))
+            highs.append(shuffle(builder, a, b, _SEPARATED[REGISTER_BYTES:]))
         first, second = (_kept(builder, high) for high in highs)
-        both = builder.or_(first, _rotate_left(builder, second, 32 - 4))
-        (target.address + (2 * CACHE_LINE + at)).store(both)
+        (packed[2] + at).store(builder.or_(first, _rotate_left(builder, second, 32 - 4)))
 
 
 @inlined
-def pack_step(source: int, step: int, panel: int, outliers: int, count: int) -> int:
+def pack_step(plain: Streams, packed: Streams, step: int, outliers: int, count: int) -> int:
     """Pack a panel's step, adding its outliers to the `count` so far. Return the new count."""
-    _pack_step(source, panel + step * PACKED_STEP_BYTES)
-    weights, both = pointer(source, np.uint16), 0x0001_0001
-    for first in range(0, 2 * PANEL, 2 * LANES):
-        if count_true((load_words(weights + first) & DROPPED * both) == USUAL * both) == LANES:
+    _pack_step(plain, packed, step)
+    both = 0x0001_0001
+    for line in range(LINES):
+        weights = pointer(plain.address + line * plain.stride + step * CACHE_LINE, np.uint16)
+        if count_true((load_words(weights) & DROPPED * both) == USUAL * both) == LANES:
             continue
-        for i in range(first, first + 2 * LANES):
+        for i in range(_LINE_WEIGHTS):
             flips = ((weights[i] & DROPPED) ^ USUAL) >> _DROPPED_SHIFT
             if flips:
-                pointer(outliers, np.uint32)[count] = (step * 2 * PANEL + i) << 4 | flips
+                index = (step * LINES + line) * _LINE_WEIGHTS + i
+                pointer(outliers, np.uint32)[count] = index << 4 | flips
                 count += 1
     return count
 
@@ -123,18 +150,18 @@ def first_outlier(weights: Panels, panel: int) -> int:
 
 
 @inlined
-def restore_outliers(
-    weights: Panels, panel: int, first_step: int, steps: int, outlier: int, slab: int
+def flip_outliers(
+    weights: Panels, panel: int, first_step: int, steps: int, outlier: int, slab: Streams
 ) -> int:
-    """Put right some unpacked steps. Takes and returns the next of the panel's outliers."""
+    """Flip them in some plain steps. Takes and returns the next of the panel's outliers."""
     outliers = pointer(weights.outliers, np.uint32)
     last = pointer(weights.outlier_edges, np.int64)[panel + 1]
-    unpacked, end = (
-        pointer(slab - first_step * STEP_BYTES, np.uint16),
-        (first_step + steps) * 2 * PANEL,
-    )
+    end = (first_step + steps) * 2 * PANEL
     prefetch(address_of(outliers + (outlier + 2 * LANES)))
     while outlier < last and outliers[outlier] >> 4 < end:
-        unpacked[outliers[outlier] >> 4] ^= (outliers[outlier] & 15) << _DROPPED_SHIFT
+        index = np.int64(outliers[outlier] >> 4)
+        step, line = divide(index, 2 * PANEL) - first_step, divide(index, _LINE_WEIGHTS) % LINES
+        unpacked = pointer(slab.address + line * slab.stride + step * CACHE_LINE, np.uint16)
+        unpacked[index % _LINE_WEIGHTS] ^= (outliers[outlier] & 15) << _DROPPED_SHIFT
         outlier += 1
     return outlier
