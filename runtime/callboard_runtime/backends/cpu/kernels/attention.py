@@ -241,10 +241,17 @@ def _attend_from(
         return
     for span in range(max(first, start) & -SPAN, end, SPAN):
         _list_pages(scratch + _PAGES, op, tick, queries.unit, queries.of_sinks, span)
-        if span + SPAN < end or queries.of_sinks:
+        following, keys_left = (queries.unit + 1) % units, end - span - SPAN
+        if keys_left > 0 or queries.of_sinks:
             _list_pages(scratch + _NEXT_PAGES, op, tick, queries.unit, False, span + SPAN)
         else:
-            _list_pages(scratch + _NEXT_PAGES, op, tick, (queries.unit + 1) % units, False, start)
+            _list_pages(scratch + _NEXT_PAGES, op, tick, following, False, start)
+        if 0 < keys_left < SPAN:
+            # A short last span prefetches only as many pages as it has, so this one does the rest.
+            _list_pages(scratch + _EARLY_PAGES, op, tick, following, False, start)
+            for i in range(divide_up(keys_left, PAGE_SIZE), _SPAN_PAGES):
+                early = pointer(scratch + _EARLY_PAGES, np.int64)[i]
+                pointer(scratch + _NEXT_PAGES, np.int64)[i] = early
         _attend_span(op, tick, queries, span, _PAGES, scratch, precision)
 
 
