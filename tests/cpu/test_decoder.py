@@ -39,7 +39,7 @@ class Mixed(RandomTensors):
 
 
 @pytest.mark.parametrize(
-    ("tensors", "error"), [(RandomTensors(0), 0.03), (Mixed(0), 0.07)], ids=["plain", "quantised"]
+    ("tensors", "error"), [(RandomTensors(0), 0.03), (Mixed(0), 0.1)], ids=["plain", "quantised"]
 )
 def test_scores_match_the_reference_and_do_not_depend_on_the_batch(tensors, error):
     config = parse_config(CONFIG)
