@@ -12,7 +12,7 @@ from callboard_runtime.backends.cpu.kernels.isa import ISA
 from callboard_runtime.backends.cpu.kernels.quantized_format import QuantizedFormat
 from callboard_runtime.backends.cpu.kernels.quantized_matmul import quantized_matmul
 from callboard_runtime.backends.cpu.runner import precision_for
-from callboard_runtime.models.layout import Layout
+from callboard_runtime.models.layout import BLOCK, Layout
 from callboard_runtime.models.raw import BFLOAT16, RawMatrix
 from tests.cpu.kit import look_up, multiply, pack, quantized, random_quantized, random_rows
 
@@ -42,15 +42,16 @@ def assert_rows_are_independent(x, matrix, **settings):
 
 def rounding_steps(x, layout):
     """For each value, the coarsest step that it may be quantised with."""
-    spans = np.abs(x.astype(np.float64)).reshape(len(x), -1, layout.span)
-    largest = spans.max(-1, keepdims=True) * (2 if layout.bits == 8 else 1)
-    return np.broadcast_to(largest / 127, spans.shape).reshape(x.shape)
+    blocks = np.abs(x.astype(np.float64)).reshape(len(x), -1, BLOCK)
+    largest = blocks.max(-1, keepdims=True) * (2 if layout.bits == 8 else 1)
+    return np.broadcast_to(largest / 127, blocks.shape).reshape(x.shape)
 
 
 @each_layout
 def test_quantised_sums_err_by_no_more_than_rounding_the_activations_does(layout):
     inputs = 768 if layout.span == 256 else 608  # The last slab is not whole.
     weight, x = random_quantized(layout, 150, inputs), random_rows(200, inputs)
+    x[::2, 5::256] *= 64  # Real activations have such outliers, which must not coarsen a span.
     values, matrix = weight.widen().astype(np.float64), pack(weight)
     deviations = np.sqrt(rounding_steps(x, layout) ** 2 @ values.T**2 / 12)
     errors = (multiply(x, matrix) - x @ values.T) / deviations

@@ -24,9 +24,7 @@ def assert_matches(model, oracle, tolerance=2e-4):
 def test_each_type_runs_on_the_cpu_at_about_the_size_of_its_file(tmp_path, kind):
     path, oracle = save_random_gguf(tmp_path, kind=kind, vocab_size=192)
     model = callboard.load_model(path, device="cpu")
-    # As in llama.cpp, a K-quant's activations have one scale for 256 values, and not for 32.
-    rounding = 0.3 if kind.name.endswith("_K") else 0.15
-    assert_matches(model, oracle, 2e-4 if kind in (Type.F16, Type.F32) else rounding)
+    assert_matches(model, oracle, 2e-4 if kind in (Type.F16, Type.F32) else 0.15)
     assert model.info.weight_bytes < 1.05 * path.stat().st_size
     names = {Type.BF16: "bfloat16", Type.F16: "float16", Type.F32: "float32"}
     assert model.info.weight_formats[0] == names.get(kind, kind.name)

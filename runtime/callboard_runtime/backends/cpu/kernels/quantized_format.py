@@ -13,12 +13,15 @@ line of 16 words for its scales, for each group's sub-scales and offsets, and fo
 
     | scales | sub-scales of each group | offsets of each group | codes, a byte for each |
 
-Activations are quantised to int8, with a scale for each span, and lie as [slab][row]:
+Activations are quantised to int8, with a scale for each block, and lie as [slab][row]:
 
-    | 256 values | scale of each span | start of each group | total of each group |
+    | 256 values | scale of each block | start of each group | total of each group |
 
 A group's sums begin at its *start*, which stands for the weights' zero. Its *total* is the sum of
 its values times their scale, which the weights' offsets are multiplied with.
+
+One scale for a whole span would be a little quicker, but an outlier would coarsen 256 values. That
+costs SmolLM2-1.7B 2% of its perplexity.
 """
 
 import attrs
@@ -28,7 +31,7 @@ from callboard_runtime.backends.cpu.kernels.emitting import CACHE_LINE
 from callboard_runtime.backends.cpu.kernels.float_tiles import STRIP
 from callboard_runtime.backends.cpu.kernels.isa import ISA, ByteDot
 from callboard_runtime.backends.cpu.kernels.records import Precision
-from callboard_runtime.models.layout import Layout
+from callboard_runtime.models.layout import BLOCK, Layout
 
 SLAB = 256
 LARGEST_VALUE = 127
@@ -115,7 +118,7 @@ class QuantizedFormat:
 
     @property
     def starts_at(self) -> int:
-        return SLAB + 4 * (SLAB // self.span)
+        return SLAB + 4 * (SLAB // BLOCK)
 
     @property
     def totals_at(self) -> int:

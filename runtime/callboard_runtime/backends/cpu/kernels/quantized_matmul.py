@@ -51,6 +51,7 @@ from callboard_runtime.backends.cpu.kernels.vectors import (
     total_of_words,
     where,
 )
+from callboard_runtime.models.layout import BLOCK
 
 # A thread's scratch memory, in floats. The slab has room for sub-scales and offsets of every 16.
 _SPAN_SUMS = 0
@@ -76,10 +77,10 @@ def quantize_rows(
     """A unit is a row."""
     for row in range(share.first, share.end):
         x = pointer(op.source.address, format.operand) + (share.first_row + row) * op.source.stride
-        for first in range(0, op.depth, format.span):
+        for first in range(0, op.depth, BLOCK):
             slab = divide(first, SLAB)
             target = op.target + (slab * share.rows + row) * format.row_bytes
-            _quantize_span(x + first, op.inputs - first, target, first - slab * SLAB, format)
+            _quantize_block(x + first, op.inputs - first, target, first - slab * SLAB, format)
 
 
 @inlined
@@ -91,21 +92,21 @@ def _load_inputs(x: Pointer, first: int, inputs: int) -> Vector:
 
 
 @inlined
-def _quantize_span(x: Pointer, inputs: int, slab: int, at: int, format: QuantizedFormat) -> None:
+def _quantize_block(x: Pointer, inputs: int, slab: int, at: int, format: QuantizedFormat) -> None:
     """The scale is not finite if one of the values is not, and so neither are the sums."""
     scales = splat(0.0)
-    for i in range(0, format.span, LANES):
+    for i in range(0, BLOCK, LANES):
         needed = _load_inputs(x, i, inputs) * (1 / LARGEST_VALUE)
         scales = larger_magnitude(scales, needed)
         if format.limits_pairs:
             scales = larger_magnitude(scales, needed + swap_neighbours(needed))
     scale = largest_magnitude(scales)
     inverse = np.float32(1) / max(scale, np.float32(1e-37))
-    pointer(slab + SLAB, np.float32)[divide(at, format.span)] = scale
+    pointer(slab + SLAB, np.float32)[divide(at, BLOCK)] = scale
 
     # `vpmaddubsw` sums a word's first two bytes in its low half, and the others in its high half.
     halves = (counting_from(0) & 2) << 3
-    for first in range(0, format.span, format.group):
+    for first in range(0, BLOCK, format.group):
         sums = counting_from(0) & 0
         for i in range(first, first + format.group, LANES):
             values = to_nearest(_load_inputs(x, i, inputs) * inverse)

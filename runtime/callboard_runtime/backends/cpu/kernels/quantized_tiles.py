@@ -1,7 +1,7 @@
 """The inner loop of quantised matmuls: a few rows of int8 times 64 columns of codes.
 
-A span's products are summed exactly, as integers, each group's times its sub-scale. Only then come
-floats: the span's sum is scaled and added to the row's, and after it each group's offset.
+A group's products are summed exactly, as integers, and multiplied with its sub-scale. Floats come
+after that: the activations' scale for each group, and the weights' scale and offsets for each span.
 """
 
 from collections.abc import Iterator
@@ -84,37 +84,45 @@ class _SpanOfPass:
     weights: PackedSpan | UnpackedSpan
     sums: Address
     span_sums: Address
-    """Room for integer sums, since registers are all taken by those of a group."""
+    """Room for the span's own sums, since registers are all taken by those of a group."""
     prefetcher: _Prefetcher
 
     def emit(self) -> None:
         builder, format = self.builder, self.format
         sums = {}
-        for (row, vector), integers in self._integer_sums():
-            scaled = builder.sitofp(integers, FLOAT_REGISTER)
-            scaled = builder.fmul(scaled, self.weights.scales(vector))
-            x_scale = self._of_row(row, SLAB, self.span).load_broadcast(F32)
+        for (row, vector), unscaled in self._unscaled_sums():
             so_far = self._sum_at(row, vector).load(FLOAT_REGISTER)
-            sums[row, vector] = emit_fma(builder, scaled, x_scale, so_far)
+            sums[row, vector] = emit_fma(builder, unscaled, self.weights.scales(vector), so_far)
         for group in range(format.groups if format.has_offsets else 0):
             self._add_offsets(sums, I64(group))
         # All loads come first, since one that follows a store may have to wait for it.
         for cell, total in sums.items():
             self._sum_at(*cell).store(total)
 
-    def _integer_sums(self) -> list[tuple[Cell, Ir]]:
-        format = self.format
+    def _unscaled_sums(self) -> Iterator[tuple[Cell, Ir]]:
+        """The span's sums, but for the weights' scales and offsets."""
+        builder, format = self.builder, self.format
         run = format.narrow_steps or format.group // 4
         if 4 * run == format.span:
-            return list(self._run_sums(I64(0), range(run)))
+            for cell, sums in list(self._run_sums(I64(0), range(run))):
+                floats = builder.sitofp(sums, FLOAT_REGISTER)
+                yield cell, builder.fmul(floats, self._scale_of(cell[0], I64(0)))
+            return
         places = {cell: self.span_sums + i * REGISTER_BYTES for i, cell in enumerate(self.cells)}
         for place in places.values():
-            place.store(WORD_REGISTER(None))
-        with loop(self.builder, 0, format.span // BLOCK) as block:
+            place.store(FLOAT_REGISTER(None))
+        with loop(builder, 0, format.span // BLOCK) as block:
             for first in range(0, BLOCK_STEPS, run):
                 for cell, sums in self._run_sums(block, range(first, first + run)):
-                    places[cell].store(self.builder.add(places[cell].load(WORD_REGISTER), sums))
-        return [(cell, place.load(WORD_REGISTER)) for cell, place in places.items()]
+                    floats, place = builder.sitofp(sums, FLOAT_REGISTER), places[cell]
+                    scale = self._scale_of(cell[0], block)
+                    place.store(emit_fma(builder, floats, scale, place.load(FLOAT_REGISTER)))
+        for cell, place in places.items():
+            yield cell, place.load(FLOAT_REGISTER)
+
+    def _scale_of(self, row: int, block: Ir) -> Ir:
+        before = self.builder.mul(self.span, I64(self.format.span // BLOCK))
+        return self._of_row(row, SLAB, self.builder.add(before, block)).load_broadcast(F32)
 
     def _run_sums(self, block: Ir, steps: range) -> Iterator[tuple[Cell, Ir]]:
         """The sums over some steps of one group, times its sub-scales."""
