@@ -14,6 +14,7 @@ from callboard_runtime.backends.cpu.kernels.matmul import (
     portion_of,
     prefetch_from,
     prefetch_target,
+    stored_at,
     tiles_in,
     top_of,
 )
@@ -144,15 +145,14 @@ def quantized_matmul(
     for panel in range(portion.first_panel, portion.end_panel):
         low, high = tiles_in(portion, panel)
         pace = divide_up(format.span_bytes, high - low)
-        slab = weights.address + panel * weights.panel_bytes
         x = op.source.address + portion.top * format.row_bytes
         for first in range(0, weights.depth, SLAB):
             spans = divide(min(SLAB, weights.depth - first), format.span)
             slab_bytes, is_last = spans * format.span_bytes, first + SLAB >= weights.depth
-            packed = Streams(slab, weights.stream_bytes)
+            packed = stored_at(weights, panel, divide(first, format.span))
             if unpacks:
                 _unpack_slab(packed, unpacked, spans, format)
-            ahead = slab + (slab_bytes if portion.tiles > 1 else LEAD_BYTES)
+            ahead = packed.address + (slab_bytes if portion.tiles > 1 else LEAD_BYTES)
             end_row = top_of(portion, low)
             for tile in range(low, high):
                 row, end_row = end_row, top_of(portion, tile + 1)
@@ -171,5 +171,4 @@ def quantized_matmul(
                     multiply_packed(rows, left, packed, spans, sums, span_sums, prefetch, format)
                 for each in range(rows if is_last else 0):
                     finish_row(op, panel, top + each, sums + each * PANEL, format.operand)
-            slab += slab_bytes
             x += share.rows * format.row_bytes
